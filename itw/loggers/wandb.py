@@ -1,0 +1,142 @@
+"""Weights & Biases, online or offline."""
+
+from __future__ import annotations
+
+import difflib
+import html
+import inspect
+import io
+import os
+import re
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from itw.errors import ConfigurationError, unknown_name
+from itw.loggers import jsonl
+from itw.loggers.folder import FolderTracker
+from itw.loggers.items import png, safe_path
+from itw.loggers.tracker import SERIES
+from itw.messages import warn
+
+# W&B drops a row whose own step is not the highest yet, so charts use this column instead.
+STEP = "global_step"
+_MODES = ("online", "offline", "disabled", "shared")
+_OWN_OPTIONS = {
+    "project": "project_name",
+    "name": "run_name",
+    "dir": "savedir",
+    **dict.fromkeys(("id", "resume", "reinit"), "the trainer's `resume`"),
+}
+
+
+class WandBLogger(FolderTracker):
+    """`init_options` go to `wandb.init`: `entity`, `group`, `tags` and so on."""
+
+    package = subfolder = "wandb"
+    # An offline run cannot be asked what it holds, so this file lists what was handed to W&B.
+    journals = "sent.jsonl"
+    can_cut = False
+
+    def __init__(
+        self,
+        savedir: str | os.PathLike[str] = "mllogs",
+        log_freq: int | str = "epoch",
+        log_on_workers: int | Sequence[int] = 0,
+        *,
+        project_name: str | None = None,
+        run_name: str | None = None,
+        mode: str | None = None,
+        **init_options: Any,
+    ) -> None:
+        super().__init__(savedir, log_freq, log_on_workers, run_name=run_name)
+        if mode is not None and str(mode).lower() not in _MODES:
+            raise unknown_name("W&B mode", mode, _MODES)
+        own = [name for name in inspect.signature(WandBLogger).parameters if name != "init_options"]
+        for option in init_options:
+            close = difflib.get_close_matches(option, own, n=1, cutoff=0.8)
+            if instead := _OWN_OPTIONS.get(option, close and close[0]):
+                raise ConfigurationError(f"WandBLogger does not take {option!r}. Use {instead}.")
+        self.project_name = project_name
+        self.mode = mode and mode.lower()
+        self.init_options = init_options
+        #: The latest run and its id, on a worker that logs.
+        self.run: Any = None
+        self.run_id: str | None = None
+
+    def _begin(self, name: str) -> None:
+        import wandb
+
+        id_file = self.run_dir / "id"
+        resumed = id_file.exists()
+        self.run_id = id_file.read_text().strip() if resumed else uuid.uuid4().hex[:12]
+        self._sent = self._journal(self.journals)
+        self._watching = False
+        options = dict(self.init_options)
+        if wandb.run is not None:  # Leave the user's own run alone.
+            options["reinit"] = "create_new"
+        self.run = wandb.init(
+            project=self.project_name or os.environ.get("WANDB_PROJECT", "itw"),
+            name=name,
+            mode=self.mode,
+            dir=str(self.run_dir),
+            id=self.run_id,
+            resume="allow" if resumed else None,
+            **options,
+        )
+        self._put("id", self.run_id.encode())
+        self.run.define_metric("*", step_metric=STEP)
+
+    def _write(
+        self, kind: str, identifier: str, value: Any, step: int | None, **options: Any
+    ) -> None:
+        import wandb
+
+        if kind in SERIES:
+            # The key of a picture or a text becomes a file name.
+            name = identifier if kind == "metric" else safe_path(identifier)
+            self.run.log({name: _cell(kind, value), STEP: step})
+            self._sent.write(jsonl.line(kind, identifier, step))
+        elif kind == "param":
+            self._write_hyperparameters({identifier: value})
+        elif kind == "dict":
+            self.run.summary[identifier] = value
+        elif kind == "artifact":
+            name = re.sub(r"[^A-Za-z0-9_.-]", "-", safe_path(identifier))[-100:]
+            artifact = wandb.Artifact(f"{self.run_id}-{name}", "artifact", metadata={"step": step})
+            (artifact.add_dir if value.is_dir() else artifact.add_file)(str(value))
+            self.run.log_artifact(artifact)
+        elif wandb.run is self.run:
+            self.run.watch(value, **options)
+            self._watching = True
+        else:
+            warn(
+                f"{identifier!r} is not watched, because W&B would send its gradients to another "
+                f"run that is open in this process. Finish that run first."
+            )
+
+    def _write_hyperparameters(self, params: Mapping[str, Any]) -> None:
+        self.run.config.update(params, allow_val_change=True)
+
+    def _recover(self, path: Path) -> tuple[int, Iterable[tuple[str, str, int]]]:
+        return jsonl.recover(path)
+
+    def _close(self, failed: bool) -> None:
+        try:
+            if self._watching:  # The hooks would outlive the run, and stop the model pickling.
+                self.run.unwatch()
+        finally:
+            self.run.finish(exit_code=int(failed))
+            super()._close(failed)
+
+
+def _cell(kind: str, value: Any) -> Any:
+    import wandb
+    from PIL import Image
+
+    if kind == "metric":
+        return value
+    if kind == "text":
+        return wandb.Html(f"<pre>{html.escape(value)}</pre>")
+    return wandb.Image(Image.open(io.BytesIO(png(value))))
