@@ -1,0 +1,137 @@
+"""Write a Slurm job script around a command, and hand it to sbatch."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from itw.errors import ConfigurationError, LaunchError, unknown_name
+
+_BODY = Path(__file__).resolve().with_name("job.sh")
+_CHECKOUT_SITE = Path("slurm/site.sh")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", re.IGNORECASE)
+
+
+def command_for(target: Path, arguments: Sequence[str] = ()) -> list[str]:
+    """What each worker runs for a config file or a Python script."""
+    if not target.is_file():
+        raise ConfigurationError(f"{target} is not a file. Name a Python script or a config file.")
+    verb = ["-m", "itw", "run"] if target.suffix.lower() in _CONFIG_SUFFIXES else []
+    return ["python", *verb, str(target.absolute()), *arguments]
+
+
+def render(
+    command: Sequence[str],
+    *,
+    name: str = "itw",
+    nodes: int = 1,
+    gpus_per_node: int = 0,
+    strategy: str | None = None,
+    time: str | None = None,
+    options: Sequence[str] = (),
+    site: Path | None = None,
+) -> str:
+    """The script of a job that runs `command` once per worker, in the current folder.
+
+    A first word of "python" is the site's interpreter, or else this one. `options` are further
+    sbatch options, such as "--mem=32G"; they win over the script's own.
+    """
+    if nodes < 1 or gpus_per_node < 0:
+        raise ConfigurationError("--nodes must be 1 or more, and --gpus-per-node 0 or more.")
+    if time is not None and not _TIME.fullmatch(time):
+        raise ConfigurationError(
+            f"--time is {time!r}. Write minutes (90), H:M:S (1:30:00) or D-H:M:S (2-00:00:00)."
+        )
+    directives = [f"--job-name={name}", f"--nodes={nodes}"]
+    # A cluster without GPUs refuses any mention of them.
+    directives += [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else []
+    directives += [f"--time={time}"] if time else []
+    directives += ["--requeue", "--open-mode=append", "--signal=B:USR1@60", *options]
+    site = _find_site(site)
+    lines = [
+        "#!/usr/bin/env bash",
+        *map(_directive, directives),
+        "",
+        f"cd {_quote(os.getcwd())} || exit",
+        *([f"ITW_SITE={_quote(str(site))}"] if site else []),
+        f"ITW_DEFAULT_PYTHON={_quote(sys.executable)}",
+        f"source {_quote(str(_BODY))} || exit",
+        " ".join(map(_quote, ["itw_job", _checked_strategy(strategy), *command])),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def submit_script(script: str) -> int:
+    """Queue the script, and return the job's id."""
+    if not shutil.which("sbatch"):
+        raise LaunchError(
+            "sbatch is not on PATH. Run this on the cluster's login node, "
+            "or add --dry-run to see the job script."
+        )
+    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    job = re.search(r"^(\d+)(;\S+)?$", result.stdout, re.MULTILINE)
+    if result.returncode or not job:
+        raise LaunchError(f"Slurm did not take the job:\n{(result.stdout + result.stderr).strip()}")
+    sys.stderr.write(result.stderr)
+    return int(job[1])
+
+
+def _find_site(site: Path | None) -> Path | None:
+    if site is None and "ITW_SITE" not in os.environ and _CHECKOUT_SITE.is_file():
+        site = _CHECKOUT_SITE
+    elif site is None and os.environ.get("ITW_SITE"):
+        site = Path(os.environ["ITW_SITE"])
+    if site and not site.is_file():
+        raise ConfigurationError(f"The site file {site} does not exist. Check --site or ITW_SITE.")
+    return site and site.absolute()
+
+
+def _checked_strategy(strategy: str | None) -> str:
+    """A wrong name should fail now, not after hours in the queue."""
+    if strategy is None:
+        return ""
+    names = entry_points(group="itw.strategies").names
+    if strategy.lower() in names:
+        return strategy.lower()
+    if Path(strategy).suffix.lower() not in _CONFIG_SUFFIXES:
+        raise unknown_name("strategy", strategy, names)
+    if not Path(strategy).is_file():
+        raise ConfigurationError(f"The strategy file {strategy} does not exist.")
+    return str(Path(strategy).absolute())
+
+
+def _directive(option: str) -> str:
+    """sbatch reads these lines itself: it knows quotes, backslashes and #, but no line breaks."""
+    flag, equals, value = option.partition("=")
+    if not re.fullmatch(r"--[a-z][a-z-]*", flag):
+        raise ConfigurationError(
+            f"{option!r} is not a long sbatch option. Write it like --mem=32G or --exclusive."
+        )
+    if not value.isprintable():
+        raise ConfigurationError(
+            f"The value of {flag}, {value!r}, holds a line break or another control character, "
+            "which sbatch cannot read. Remove it."
+        )
+    if value != shlex.quote(value):
+        value = '"' + re.sub(r"""(["'\\])""", r"\\\1", value) + '"'
+    return f"#SBATCH {flag}{equals}{value if equals else ''}"
+
+
+def _quote(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # A word stays on one line, because sbatch obeys #PBS lines even inside a quoted string.
+    return "$'" + "".join(map(_escape, os.fsencode(word))) + "'"
+
+
+def _escape(byte: int) -> str:
+    plain = 32 <= byte < 127 and chr(byte) not in "\\'"
+    return chr(byte) if plain else f"\\x{byte:02x}"

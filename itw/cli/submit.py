@@ -1,0 +1,62 @@
+"""`itw submit`: run a config or a script as a Slurm job."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from itw.cli.sbatch import command_for, render, submit_script
+
+
+def submit(
+    target: Annotated[
+        Path, typer.Argument(metavar="CONFIG|SCRIPT", help="A config file or a Python script.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(help="Its arguments. Put -- before any that start with a dash."),
+    ] = None,
+    nodes: Annotated[int, typer.Option(help="How many nodes.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(help="One worker runs on each GPU.")] = 0,
+    strategy: Annotated[
+        str | None, typer.Option(help="A name or a preset file, in place of the program's own.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(help="The time limit, as in 1:30:00. A longer run requeues.")
+    ] = None,
+    partition: Annotated[str | None, typer.Option(help="The partition to run in.")] = None,
+    account: Annotated[str | None, typer.Option(help="The account to charge.")] = None,
+    name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
+    sbatch: Annotated[
+        list[str] | None,
+        typer.Option(help="Any other sbatch option, as in --sbatch=--mem=32G. Repeatable."),
+    ] = None,
+    site: Annotated[
+        Path | None, typer.Option(help="The site file; else ITW_SITE, or slurm/site.sh.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the job script and submit nothing.")
+    ] = False,
+) -> None:
+    """Write a Slurm job script for a config or a script, and submit it."""
+    named = {"partition": partition, "account": account}
+    script = render(
+        command_for(target, arguments or []),
+        name=name or "".join(letter if letter.isprintable() else " " for letter in target.stem),
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        strategy=strategy,
+        time=time,
+        options=[*(f"--{key}={value}" for key, value in named.items() if value), *(sbatch or [])],
+        site=site,
+    )
+    if dry_run:
+        typer.echo(script, nl=False)
+        return
+    job = submit_script(script)
+    typer.echo(f"Submitted batch job {job}")
+    copy = Path(f"slurm-{job}.sh")
+    copy.write_text(script)
+    typer.echo(f"Its script is {copy}. Follow it with `squeue --job {job}`.")

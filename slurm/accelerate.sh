@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Train with Accelerate; with no SCRIPT, on MNIST. See docs/slurm.md.
+#   sbatch [--gpus-per-node=N --time=T ...] slurm/accelerate.sh [SCRIPT|CONFIG [ARGS...]]
+#SBATCH --job-name=itw-accelerate
+#SBATCH --nodes=2
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@60
+
+# Slurm runs a copy of this file, so ask it where the original is.
+script=$(squeue --noheader --format=%o --jobs="${SLURM_JOB_ID:?submit this script with sbatch}")
+# shellcheck source=slurm/common.sh
+source "$(dirname "${script%%.sh *}")/common.sh" accelerate "$@"
