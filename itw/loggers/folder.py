@@ -93,7 +93,9 @@ class FolderTracker(Tracker):
 
     def _save(self) -> dict[str, Any]:
         position = {journal.path.name: journal.position() for journal in self._journals}
-        return {"name": self.run_dir.name, **({"position": position} if self.can_cut else {})}
+        # Rows kept from an earlier job may lie ahead of this one, and a cut would not remove them.
+        is_exact = self.can_cut and not self._steps
+        return {"name": self.run_dir.name, **({"position": position} if is_exact else {})}
 
     def _close(self, failed: bool) -> None:
         self._close_journals()

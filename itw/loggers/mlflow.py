@@ -41,7 +41,7 @@ class MLFlowLogger(Tracker):
         self.experiment_name = str(experiment_name)
         self.run_description = run_description
         self._folder = (self.savedir / "mlflow").absolute()
-        self.tracking_uri = (
+        self.tracking_uri = str(
             tracking_uri
             or os.environ.get("MLFLOW_TRACKING_URI")
             or f"sqlite:///{self._folder / 'mlflow.db'}"
@@ -52,7 +52,7 @@ class MLFlowLogger(Tracker):
     def _open(self, name: str, saved: Mapping[str, Any] | None) -> None:
         experiment = self._connect()
         mark = f"{self._key}-{self.worker_rank}"
-        run = None if saved is None else self._find(experiment, mark)
+        run = None if saved is None else self._find(experiment, mark, saved.get("run_id"))
         if run is None:
             tags = {"itw.key": mark}
             if self.run_description:
@@ -90,8 +90,9 @@ class MLFlowLogger(Tracker):
                     raise
         return self._client.get_experiment_by_name(self.experiment_name).experiment_id
 
-    def _find(self, experiment: str, mark: str) -> Any:
+    def _find(self, experiment: str, mark: str, run_id: str | None) -> Any:
         runs = self._client.search_runs([experiment], f"tags.`itw.key` = {json.dumps(mark)}")
+        runs = [run for run in runs if run_id in (None, run.info.run_id)]
         if not runs:
             self._say_new_run(f"the resumed run is not in the experiment {self.experiment_name!r}")
         return runs[0] if runs else None

@@ -116,8 +116,8 @@ class Tracker(Logger):
         for name, value in prepare(item, identifier, kind):
             at = step
             if kind in SERIES and at is None:
-                at = self._next_steps.get(name, 0)
-                self._next_steps[name] = at + 1
+                at = self._next_steps.get(f"{kind} {name}", 0)
+                self._next_steps[f"{kind} {name}"] = at + 1
             if kind not in SERIES or at not in self._held(kind, name):
                 self._write(kind, name, value, at, **kwargs)
 

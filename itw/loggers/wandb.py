@@ -59,7 +59,7 @@ class WandBLogger(FolderTracker):
             if instead := _OWN_OPTIONS.get(option, close and close[0]):
                 raise ConfigurationError(f"WandBLogger does not take {option!r}. Use {instead}.")
         self.project_name = project_name
-        self.mode = mode and mode.lower()
+        self.mode: Any = mode and mode.lower()
         self.init_options = init_options
         #: The latest run and its id, on a worker that logs.
         self.run: Any = None
@@ -74,7 +74,8 @@ class WandBLogger(FolderTracker):
         self._sent = self._journal(self.journals)
         self._watching = False
         options = dict(self.init_options)
-        if wandb.run is not None:  # Leave the user's own run alone.
+        self._is_current = wandb.run is None
+        if not self._is_current:  # Leave the user's own run alone.
             options["reinit"] = "create_new"
         self.run = wandb.init(
             project=self.project_name or os.environ.get("WANDB_PROJECT", "itw"),
@@ -107,7 +108,7 @@ class WandBLogger(FolderTracker):
             artifact = wandb.Artifact(f"{self.run_id}-{name}", "artifact", metadata={"step": step})
             (artifact.add_dir if value.is_dir() else artifact.add_file)(str(value))
             self.run.log_artifact(artifact)
-        elif wandb.run is self.run:
+        elif self._is_current:
             self.run.watch(value, **options)
             self._watching = True
         else:
