@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from itw import __version__
-from itw.cli import install, submit
+from itw.cli import install, report, submit
 from itw.errors import ItwError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(install.install)
+app.command()(report.report)
 app.command()(submit.submit)
 
 _options = {"traceback": False}

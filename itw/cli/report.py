@@ -1,0 +1,35 @@
+"""`itw report`: one HTML page that shows and compares runs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from itw.errors import ConfigurationError
+
+
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="RUN...",
+            help="A run's checkpoint, CSV or JSON Lines folder, or a folder above several.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Write one HTML page with the curves, images and settings of runs."""
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ConfigurationError(f"--output must name an .html file, not {output}.")
+    from itw.cli.report_page import render
+    from itw.cli.report_runs import read_runs
+
+    found = read_runs(runs)
+    page = render(found)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(page, encoding="utf-8", errors="backslashreplace")
+    typer.echo(f"Wrote {output} ({len(found)} run{'s' * (len(found) > 1)}).")

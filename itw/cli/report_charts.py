@@ -1,0 +1,99 @@
+"""The report's charts. Names stay in the HTML, so matplotlib never reads a `$` in one as maths."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from itw.cli.report_runs import Points
+
+_COLOURS = ("#2563b0", "#e0731d", "#1a936f", "#c2417d", "#7456c4", "#8a6a3b", "#1aa5c4", "#555e6b")
+_LINES = (("-", "solid"), ("--", "dashed"), (":", "dotted"))
+_MAX_POINTS = 1000
+_STYLE: dict = {
+    "font.size": 9,
+    "axes.edgecolor": "#c9ced6",
+    "axes.labelcolor": "#5b6472",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "xtick.color": "#5b6472",
+    "ytick.color": "#5b6472",
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+    "grid.color": "#e9ebef",
+    "svg.hashsalt": "itw",
+}
+
+
+def look(index: int) -> tuple[str, str, str]:
+    """A run's colour, and its line style for matplotlib and for CSS."""
+    return (_COLOURS[index % len(_COLOURS)], *_LINES[index // len(_COLOURS) % len(_LINES)])
+
+
+def chart(
+    curves: Mapping[int, Points],
+    *,
+    by_index: bool = False,
+    from_zero: bool = False,
+    may_log: bool = False,
+) -> bytes:
+    """An SVG with a curve for each run, given by its position in the report."""
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        figure = Figure(figsize=(4.4, 2.7))
+        figure.subplots_adjust(left=0.14, right=0.97, bottom=0.16, top=0.96)
+        axes = figure.add_subplot()
+        drawn = []
+        for order, (index, points) in enumerate(curves.items()):
+            x, y = _thinned(np.array(points, dtype=float)).T
+            colour, line, _ = look(index)
+            finite = np.isfinite(y)
+            beside = np.pad(finite, 1)
+            # Runs often agree exactly, so earlier ones are wider and show from under later ones.
+            extra = 1.2 * (len(curves) - 1 - order) / max(len(curves) - 1, 1) * (len(x) < 100)
+            axes.plot(
+                x,
+                np.where(finite, y, np.nan),
+                color=colour,
+                linestyle="none" if by_index else line,
+                linewidth=(1.4 if len(x) < 100 else 0.8) + extra,
+                marker="o",
+                markersize=3 + 1.5 * extra,
+                markevery=finite & (by_index or len(x) <= 15 or ~(beside[:-2] | beside[2:])),
+            )
+            drawn += y[finite].tolist()
+        if from_zero and drawn and min(drawn) >= 0:
+            axes.set_ylim(0, max(drawn) * 1.08 or 1)
+        elif may_log and drawn and 0 < min(drawn) * 200 < max(drawn):
+            axes.set_yscale("log")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.yaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.set_xlabel("index" if by_index else "updates")
+        axes.grid(axis="y")
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def _tick(value: float, position: int | None) -> str:
+    if 1e6 <= abs(value) < 1e9:
+        return f"{value / 1e6:g}M"
+    return f"{value / 1e3:g}k" if 1e4 <= abs(value) < 1e6 else f"{value:g}"
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """The lowest and highest point of each stretch, so that a long curve keeps its spikes."""
+    if len(points) <= _MAX_POINTS:
+        return points
+    keep = {0, len(points) - 1}
+    for stretch in np.array_split(np.arange(len(points)), _MAX_POINTS // 2):
+        keep |= {stretch[points[stretch, 1].argmin()], stretch[points[stretch, 1].argmax()]}
+    return points[sorted(keep)]
