@@ -94,6 +94,9 @@ itw_choose_runtime() {
         command -v apptainer >/dev/null ||
             itw_fail "ITW_IMAGE needs apptainer on PATH. Load its module in the site file."
         container=(apptainer exec)
+        # A FUSE process serves a mounted image. Slurm's signals reach it too, and the workers
+        # then die of a bus error instead of saving. An unpacked image needs no such process.
+        [[ -d $ITW_IMAGE ]] || container+=(--unsquash)
         ((gpus == 0)) || container+=(--nv)
         container+=("${ITW_IMAGE_OPTIONS[@]}" "$ITW_IMAGE")
         python=${ITW_PYTHON:-python}
@@ -113,7 +116,8 @@ itw_choose_runtime() {
 }
 
 itw_export_overrides() {
-    ITW_OVERRIDES=$("${container[@]}" "$python" -c '
+    # Not worth unpacking an image for.
+    ITW_OVERRIDES=$("${container[@]/#--unsquash*/--unsquash=false}" "$python" -c '
 import json, os, sys
 
 strategy, restarts = sys.argv[1:]
@@ -157,7 +161,7 @@ itw_pick_failures() {
 
 # Runs the workers to their end, and returns the exit code of the first that failed.
 itw_run_workers() {
-    local errors failures picker step status ticks_left=6
+    local errors failures picker step status ticks=0 patience=20
     # SIGUSR1 is ignored until a trainer listens for it, so that an early warning kills nothing.
     local prelude='trap "" USR1'
     # Where Slurm does not fence devices off, the node's GPUs belong to other jobs.
@@ -175,12 +179,15 @@ itw_run_workers() {
     step=$!
     set +m
     exec {errors}>&-
-    # After a failure the others have 3 s to speak: srun itself would wait for a lost node until
-    # Slurm declares it down, minutes later.
-    while ((ticks_left)) && { kill -0 "$step" || kill -0 "$picker"; } 2>/dev/null; do
+    while { kill -0 "$step" || kill -0 "$picker"; } 2>/dev/null; do
         # Repeated, because the workers may not have been listening yet.
         [[ -z $warned ]] || kill -USR1 "$step" 2>/dev/null
-        [[ ! -s $failures ]] || ((ticks_left--))
+        # srun would wait for a lost node until Slurm declares it down, minutes later. A worker
+        # that exited has said why; about one that was killed, the others get 10 s to speak.
+        if read -r first_failure <"$failures"; then
+            [[ $first_failure != *"exit code"* ]] || patience=2
+            ((ticks++ < patience)) || break
+        fi
         sleep 0.5 &
         wait $!
     done

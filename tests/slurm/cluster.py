@@ -62,6 +62,7 @@ class Cluster:
 
     def start(self):
         folder = self.folder
+        folder.chmod(0o755)  # Users other than root submit jobs too.
         names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
@@ -102,10 +103,13 @@ class Cluster:
         self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=lost")
 
     def reset(self):
-        self.run("scancel", "--user=root")
+        if jobs := self.run("squeue", "--noheader", "--format=%i").stdout.split():
+            self.run("scancel", *jobs)
         for name in NODES:
             if not self.hosts[name].is_on:
                 self.boot(name)
+        # This fails, harmlessly, unless a test drained a node.
+        self.run("scontrol", "update", "NodeName=node[1-2]", "State=UNDRAIN", check=False)
         self.wait_until_idle()
 
     def run(self, *words, on="login", env=None, **options):
@@ -118,10 +122,11 @@ class Cluster:
 
         wait_until(lambda: states() == ["idle", "idle"], lambda: f"nodes are {states()}", 90)
 
-    def sbatch(self, *words, cwd, env=None):
+    def sbatch(self, *words, cwd, env=None, user=0):
         # A developer's own slurm/site.sh describes another cluster.
         env = {"ITW_SITE": "", **(env or {})}
-        return self.job(self.run("sbatch", *words, cwd=cwd, env=env).stdout)
+        become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        return self.job(self.run(*become, "sbatch", *words, cwd=cwd, env=env).stdout)
 
     def job(self, announcement):
         return Job(self, re.search(r"Submitted batch job (\d+)", announcement)[1])
