@@ -12,6 +12,7 @@ _EXPORTS = {
     "itw.checkpoint.export": ("load_weights",),
     "itw.cluster.local": ("launch",),
     "itw.config": ("TrainingConfiguration",),
+    "itw.data.mnist": ("load_mnist",),
     "itw.errors": (
         "CheckpointError",
         "ConfigurationError",
@@ -36,7 +37,9 @@ _EXPORTS = {
         "MLFlowLogger",
         "TensorBoardLogger",
         "WandBLogger",
+        "get_logger",
     ),
+    "itw.messages": ("ItwWarning",),
     "itw.optim.lars": ("LARS",),
     "itw.strategies.accelerate": ("AccelerateStrategy",),
     "itw.strategies.base": ("TorchDistributedStrategy",),
@@ -50,6 +53,7 @@ _EXPORTS = {
     "itw.trainers.decorator": ("distributed",),
     "itw.trainers.gan": ("GANTrainer",),
     "itw.trainers.lightning": ("TorchLightningTrainer",),
+    "itw.trainers.scripts": ("ScriptParser",),
     "itw.trainers.trainer": ("TorchTrainer",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

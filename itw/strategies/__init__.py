@@ -1,0 +1,1 @@
+"""The interface that hides the engine, and a file per engine."""

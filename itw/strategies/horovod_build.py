@@ -226,7 +226,9 @@ def _build(tools: Toolchain, folder: Path, report: Report) -> Path:
 
 def _fetch(scratch: Path) -> Path:
     modules = {"pyyaml": "yaml"}
-    absent = [name for name in _BUILD_TOOLS if not importlib.util.find_spec(modules.get(name, name))]
+    absent = [
+        name for name in _BUILD_TOOLS if not importlib.util.find_spec(modules.get(name, name))
+    ]
     if absent:
         _run([*_PIP, "install", *absent], "pip could not install Horovod's build tools")
     options = ["--no-deps", "--no-build-isolation", "--no-binary", "horovod", "-d", str(scratch)]

@@ -1,0 +1,1 @@
+"""One checkpoint format for every strategy; docs/checkpoint-format.md describes it."""

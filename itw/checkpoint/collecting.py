@@ -1,0 +1,115 @@
+"""Decide what this worker writes to a checkpoint. No worker needs to hear from another for it."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from itw.checkpoint.encoding import encode
+from itw.checkpoint.inventory import Inventory
+from itw.checkpoint.writing import Contents
+from itw.strategies.pieces import Piece, follows_parameter, original_of, piece_of
+
+# How an optimizer computes, which may differ from one machine to the next.
+_IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+
+
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key not in _IMPLEMENTATION}
+        for group in optimizer.param_groups
+    ]
+
+
+class Collector:
+    """A shard is written by its holder. Whole trained tensors are shared out by size."""
+
+    def __init__(self, inventory: Inventory, rank: int, writers: int) -> None:
+        self._inventory, self._rank = inventory, rank
+        self._optimized = inventory.optimized()
+        self._contents = Contents()
+        self._loose: dict[str, Tensor] = {}
+        self._writer: dict[str, int] = {}
+        loads = [0] * writers
+        for groups in self._optimized.values():
+            for name, handle in (item for group in groups for item in group.items()):
+                self._writer[name] = loads.index(min(loads))
+                loads[self._writer[name]] += piece_of(handle).shape.numel()
+
+    def collect(
+        self, run: Mapping[str, Any], first_settings: Mapping[str, Any], unchecked: Container[str]
+    ) -> Contents:
+        """`unchecked` names the tensors that were not finite to begin with, such as masks."""
+        inventory, contents = self._inventory, self._contents
+        modules = self._modules()
+        optimizers = {name: self._optimizer(name) for name in inventory.optimizers}
+        contents.must_be_finite = {key for key in contents.must_be_finite if key not in unchecked}
+        contents.tree = {"optimizers": {name: {"state": s} for name, s in optimizers.items()}}
+        if self._rank == 0:
+            contents.tree |= {"run": self._encode(run, "run"), "modules": modules}
+            contents.tree["objects"] = {
+                name: {
+                    "class": type(other).__name__,
+                    "state": self._encode(other.state_dict(), name),
+                }
+                for name, other in inventory.others.items()
+            }
+            for name, optimizer in inventory.optimizers.items():
+                contents.tree["optimizers"][name] |= {
+                    "class": type(optimizer).__name__,
+                    "parameters": [list(group) for group in self._optimized[name]],
+                    "groups": self._encode(group_settings(optimizer), f"{name}/groups"),
+                    "first_groups": self._encode(first_settings.get(name), f"{name}/first_groups"),
+                }
+        contents.pieces |= {key: Piece(value, value.shape) for key, value in self._loose.items()}
+        return contents
+
+    def _modules(self) -> dict[str, Any]:
+        keys = self._inventory.parameter_names()
+        tree: dict[str, Any] = {}
+        for module_name, module in self._inventory.modules.items():
+            entries = tree[module_name] = {}
+            for name, value in state_of(module).items():
+                path = f"{module_name}/{name}"
+                if isinstance(value, Tensor):
+                    key = keys.setdefault(original_of(value), path)  # Tied tensors share one.
+                    entries[name] = {"$tensor": key}
+                    self._add(key, piece_of(value), self._writer.get(key, 0))
+                elif self._rank == 0:
+                    entries[name] = self._encode(value, path)
+        return tree
+
+    def _optimizer(self, name: str) -> dict[str, Any]:
+        optimizer, tree = self._inventory.optimizers[name], {}
+        for group in self._optimized[name]:
+            for parameter, handle in group.items():
+                place, writer, entries = piece_of(handle), self._writer[parameter], {}
+                holds_first = place.start == 0 and place.tensor.numel() > 0
+                leads = holds_first or (place.start is None and writer == self._rank)
+                for key, value in optimizer.state.get(handle, {}).items():
+                    path = f"{name}/{parameter}/{key}"
+                    if follows_parameter(key, value, handle.shape) and not value.is_sparse:
+                        self._add(path, piece_of(value, like=handle), writer)
+                        entries[key] = {"$elementwise": path}
+                    elif leads:
+                        dense = value.to_dense() if isinstance(value, Tensor) else value
+                        entries[key] = self._encode(dense, path)
+                if leads and entries:
+                    tree[parameter] = entries
+        return tree
+
+    def _add(self, key: str, piece: Piece, writer: int) -> None:
+        if writer == self._rank if piece.start is None else piece.tensor.numel():
+            self._contents.pieces[key] = piece
+            self._contents.must_be_finite.add(key)
+
+    def _encode(self, value: Any, path: str) -> Any:
+        return encode(value, path, self._loose)
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own tensors rather than copies, so that shards can be recognised."""
+    return module.state_dict(keep_vars=True)

@@ -1,0 +1,173 @@
+"""Where checkpoints live: `LOCATION/run-0002/000007-step120-best`.
+
+A checkpoint's serial number gives its order in the run, and its labels say why it was saved.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from itw.errors import CheckpointError, ConfigurationError
+
+PARTIAL = ".partial"
+_RUN = re.compile(r"run-(\d+)")
+_ENTRY = re.compile(r"(\d+)-step\d+-(?:named-(.+)|([a-z-]+))")
+_ORIGIN = "resumed-from.txt"
+_JOB = "job.txt"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    serial: int
+    labels: tuple[str, ...]
+    name: str | None
+    """Set if the user saved it by name."""
+
+
+def entry_name(serial: int, step: int, labels: list[str], name: str | None) -> str:
+    return f"{serial:06d}-step{step}-" + (f"named-{name}" if name else "-".join(labels))
+
+
+def check_name(name: object) -> str:
+    text = str(name)
+    if not re.fullmatch(r"\w[\w.=+ -]{0,150}", text) or text.endswith(PARTIAL):
+        raise ConfigurationError(
+            f"{text!r} cannot name a checkpoint. Use letters, digits, spaces and . _ = + -"
+        )
+    return text
+
+
+def runs(location: Path) -> list[Path]:
+    """Oldest first."""
+    found = [(int(m[1]), path) for path in _children(location) if (m := _RUN.fullmatch(path.name))]
+    return [path for _, path in sorted(found)]
+
+
+def entries(run: Path) -> list[Entry]:
+    """The finished checkpoints of a run, newest first."""
+    found = [
+        Entry(path, int(match[1]), tuple((match[3] or "").split("-")), match[2])
+        for path in _children(run)
+        if path.suffix != PARTIAL and (match := _ENTRY.fullmatch(path.name))
+    ]
+    return sorted(found, key=lambda entry: -entry.serial)
+
+
+def unfinished(run: Path) -> list[Path]:
+    return sorted(path for path in _children(run) if path.suffix == PARTIAL)
+
+
+def next_serial(run: Path) -> int:
+    serials = (re.match(r"\d+", path.name) for path in _children(run))
+    return 1 + max((int(serial[0]) for serial in serials if serial), default=0)
+
+
+def origin(run: Path) -> Path | None:
+    """The checkpoint elsewhere that this run started from."""
+    file = run / _ORIGIN
+    return Path(file.read_text().rstrip("\n")) if file.exists() else None
+
+
+def sign(run: Path, job: str) -> None:
+    """Note which batch job is writing to a run, so that it finds the run again when restarted."""
+    write_whole(run / _JOB, job)
+
+
+def signed_by(run: Path, job: str) -> bool:
+    return (run / _JOB).exists() and (run / _JOB).read_text() == job
+
+
+def resolve(path: str | os.PathLike[str]) -> Path:
+    """A checkpoint's folder. Also takes a run or location, alone or plus `/best` or `/NAME`."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        path = path.parent if (path.parent / "manifest.json").exists() else path
+    if _ENTRY.fullmatch(path.name) and path.is_dir() or (path / "manifest.json").exists():
+        return path
+    folder, wanted = (path, "last") if path.is_dir() else (path.parent, path.name)
+    saved = next(filter(None, map(entries, [folder, *reversed(runs(folder))])), [])
+    named = [entry for entry in saved if entry.name == wanted and not path.is_dir()]
+    labelled = [entry for entry in saved if wanted == "last" or wanted in entry.labels]
+    if found := named or labelled:
+        return found[0].path
+    if any(folder.glob("*.safetensors")) and path.is_dir():
+        return path  # It has lost its manifest, and opening it will say so.
+    known = sorted({entry.name for entry in saved if entry.name} | {"last"} if saved else ())
+    hint = f" {saved[0].path.parent} has: {', '.join(known)}." if saved else ""
+    raise CheckpointError(f"There is no checkpoint at {path}.{hint}")
+
+
+def new_run(location: Path, started_from: Path | None) -> Path:
+    """Make the next run's folder. Earlier runs are never touched."""
+    location.mkdir(parents=True, exist_ok=True)
+    earlier = runs(location)
+    number = int(earlier[-1].name.removeprefix("run-")) if earlier else 0
+    while True:
+        number += 1
+        run = location / f"run-{number:04d}"
+        try:
+            run.mkdir()
+        except FileExistsError:
+            continue
+        if started_from:
+            write_whole(run / _ORIGIN, f"{started_from.resolve()}\n")
+        sync(location)
+        return run
+
+
+def lock(run: Path) -> IO[str]:
+    """Keep a second job from continuing this run. The lock ends with the file or the process."""
+    file = (run / ".lock").open("w")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Other errors mean that this file system has no locks, as many cluster ones do not.
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            raise CheckpointError(
+                f"Another job is still writing to {run}. Wait for it, or use another "
+                "checkpoints_location."
+            ) from None
+    return file
+
+
+def prune(run: Path, keep: int | None) -> None:
+    """Remove superseded best checkpoints, and all but the newest `keep` regular ones."""
+    automatic = [entry for entry in entries(run) if not entry.name]
+    best = [entry for entry in automatic if "best" in entry.labels][:1]
+    regular = [entry for entry in automatic if entry.labels != ("best",)][:keep]
+    for entry in automatic[1:]:
+        if entry not in best + regular:
+            # Renamed first, so that a half-removed one is never taken for a damaged one.
+            shutil.rmtree(entry.path.rename(f"{entry.path}{PARTIAL}"))
+
+
+def write_whole(file: Path, text: str) -> None:
+    """Write a file so that it is either whole or absent, and on the disk."""
+    scratch = file.with_name(f".{file.name}.tmp")
+    scratch.write_text(text, encoding="utf-8")
+    sync(scratch)
+    scratch.replace(file)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _children(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.is_dir()] if folder.is_dir() else []

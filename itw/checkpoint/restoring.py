@@ -1,0 +1,181 @@
+"""Put a checkpoint's state into live objects. Each worker reads only the parts that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from itw.checkpoint.collecting import state_of
+from itw.checkpoint.inventory import Inventory
+from itw.checkpoint.reading import Checkpoint
+from itw.errors import CheckpointError, DamagedCheckpointError
+from itw.strategies.pieces import fill, piece_of
+
+Tell = Callable[[str], None]
+_WEIGHTS_ONLY = "To take only the weights, set initial_weights instead of resume."
+
+
+def restore_modules(checkpoint: Checkpoint, modules: Mapping[str, nn.Module]) -> None:
+    """Every key and shape must match; nothing is changed unless all do."""
+    saved = checkpoint.manifest["modules"]
+    problems = []
+    for name, module in modules.items():
+        shapes = {key: _shape(checkpoint, entry) for key, entry in saved.get(name, {}).items()}
+        problems += _differences(name, module, shapes)
+    _refuse(checkpoint.path, problems)
+    for name, module in modules.items():
+        own = {*module.parameters(), *module.buffers()}
+        computed = {}
+        for key, value in state_of(module).items():
+            if isinstance(value, Tensor) and value in own:
+                checkpoint.read_into(saved[name][key]["$tensor"], piece_of(value))
+            else:
+                computed[key] = checkpoint.value(saved[name][key])
+        if computed:
+            module.load_state_dict(computed, strict=False)  # The other keys are loaded above.
+
+
+def restore_from_file(file: Path, module: nn.Module) -> None:
+    """Load a plain safetensors state dict, such as `itw export` writes."""
+    try:
+        with safe_open(file, "pt") as stored:
+            keys = stored.keys()
+            shapes = {key: torch.Size(stored.get_slice(key).get_shape()) for key in keys}
+            _refuse(file, _differences("model", module, shapes))
+            for key, value in state_of(module).items():
+                fill(piece_of(value), stored.get_tensor(key))
+    except SafetensorError as error:
+        raise DamagedCheckpointError(f"{file} is not a whole safetensors file ({error}).") from None
+
+
+def check_optimizers(checkpoint: Checkpoint, inventory: Inventory) -> None:
+    for name, groups in inventory.optimized().items():
+        saved = checkpoint.manifest["optimizers"].get(name)
+        kind = type(inventory.optimizers[name]).__name__
+        if saved is None or saved["class"] != kind:
+            was = f"a {saved['class']}" if saved else "absent"
+            raise CheckpointError(
+                f"{name} is a {kind} now, but {was} in {checkpoint.path}. {_WEIGHTS_ONLY}"
+            )
+        now, then = [set(group) for group in groups], [set(g) for g in saved["parameters"]]
+        if now != then:
+            pairs = zip([*now, set()], [*then, set()], strict=False)
+            moved = sorted({parameter for a, b in pairs for parameter in a ^ b})
+            raise CheckpointError(
+                f"{name}'s parameter groups differ from those in {checkpoint.path}: see "
+                f"{', '.join(moved[:5])}. {_WEIGHTS_ONLY}"
+            )
+
+
+def restore_training_state(
+    checkpoint: Checkpoint, inventory: Inventory, first_settings: Mapping[str, Any], tell: Tell
+) -> None:
+    """Optimizers and other objects. An optimizer setting that the user has changed takes effect."""
+    for name, other in inventory.others.items():
+        saved = checkpoint.manifest["objects"].get(name)
+        if saved and saved["class"] == type(other).__name__:
+            other.load_state_dict(checkpoint.value(saved["state"]))
+        else:
+            tell(f"The checkpoint has no {type(other).__name__} as {name}, so that starts anew.")
+    for name, groups in inventory.optimized().items():
+        optimizer, saved = inventory.optimizers[name], checkpoint.manifest["optimizers"][name]
+        optimizer.state.clear()
+        for group, members in zip(optimizer.param_groups, groups, strict=True):
+            for parameter, handle in members.items():
+                if parameter in saved["state"] and handle.numel():
+                    state = saved["state"][parameter]
+                    optimizer.state[handle] = _parameter_state(checkpoint, state, handle, group)
+        _restore_groups(checkpoint, name, optimizer, first_settings[name], tell)
+        for other in inventory.others.values():
+            if getattr(other, "optimizer", None) is optimizer:
+                _follow_rates(other, optimizer)
+
+
+def _parameter_state(
+    checkpoint: Checkpoint, saved: dict[str, Any], handle: Tensor, group: dict[str, Any]
+) -> dict[str, Any]:
+    state = {}
+    for key, entry in saved.items():
+        if isinstance(entry, dict) and (path := entry.get("$elementwise")):
+            state[key] = torch.empty_like(handle, dtype=checkpoint.dtype(path))
+            checkpoint.read_into(path, piece_of(state[key], like=handle))
+            continue
+        state[key] = checkpoint.value(entry)
+        # torch keeps counters on the CPU, except for the kernels that read them on the device.
+        on_device = group.get("fused") or group.get("capturable")
+        if isinstance(state[key], Tensor) and (on_device or key not in ("step", "mu_product")):
+            state[key] = state[key].to(handle.device)
+    return state
+
+
+def _restore_groups(
+    checkpoint: Checkpoint, name: str, optimizer: Optimizer, firsts: list[Any], tell: Tell
+) -> None:
+    saved = checkpoint.manifest["optimizers"][name]
+    latest, originals = checkpoint.value(saved["groups"]), checkpoint.value(saved["first_groups"])
+    for group, first, last, original in zip(
+        optimizer.param_groups, firsts, latest, originals, strict=True
+    ):
+        group.update(last)
+        was, now = (
+            original.get("initial_lr", original.get("lr")),
+            first.get("initial_lr", first.get("lr")),
+        )
+        if was != now:
+            tell(f"{name}: the learning rate {was:g} is now {now:g}.")
+            group["lr"] = last["lr"] * now / was if was else now
+        if "initial_lr" in first:
+            group["initial_lr"] = now
+        elif "initial_lr" in original:
+            group["lr"] = now  # Its scheduler has been taken away.
+        for key in first.keys() & original.keys() - {"lr", "initial_lr"}:
+            if first[key] != original[key]:
+                tell(f"{name}: {key} {original[key]} is now {first[key]}.")
+                group[key] = first[key]
+
+
+def _follow_rates(scheduler: Any, optimizer: Optimizer) -> None:
+    """Keep a scheduler true to a changed learning rate or run length."""
+    for part in (scheduler, *getattr(scheduler, "_schedulers", ())):
+        if hasattr(part, "base_lrs"):
+            part.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+    if type(scheduler) is LambdaLR:
+        for group, factor in zip(optimizer.param_groups, scheduler.lr_lambdas, strict=True):
+            group["lr"] = group["initial_lr"] * factor(scheduler.last_epoch)
+
+
+def _shape(checkpoint: Checkpoint, entry: Any) -> torch.Size | None:
+    return (
+        checkpoint.shape(entry["$tensor"])
+        if isinstance(entry, dict) and "$tensor" in entry
+        else None
+    )
+
+
+def _differences(name: str, module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
+    own = {
+        key: piece_of(value).shape if isinstance(value, Tensor) else None
+        for key, value in state_of(module).items()
+    }
+
+    def show(shapes: Mapping[str, Any], key: str) -> str:
+        return str(tuple(shapes[key] or ())) if key in shapes else "missing"
+
+    return [
+        f"{name}.{key}: {show(saved, key)} in the checkpoint, {show(own, key)} here"
+        for key in {**own, **saved}
+        if show(own, key) != show(saved, key)
+    ]
+
+
+def _refuse(path: Path, problems: list[str]) -> None:
+    if problems:
+        more = [f"and {len(problems) - 20} more"] if len(problems) > 20 else []
+        raise CheckpointError("\n  ".join([f"{path} is of another model:", *problems[:20], *more]))

@@ -1,0 +1,1 @@
+"""Where the workers are: launchers, devices, signals and liveness."""

@@ -1,0 +1,101 @@
+"""The thread on worker 0 that hears from every watchdog and announces the judge's verdicts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import selectors
+import socket
+import threading
+import time
+from dataclasses import asdict
+from typing import Any
+
+from itw.cluster.judge import Judge, Status, name
+from itw.messages import notice
+
+_NOTICE_AFTER = 60.0
+_DEAD_LINK_MS = 300_000
+
+
+class Line:
+    """JSON messages over a socket, one a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._unread = b""
+        self._sending = threading.Lock()
+        connection.settimeout(5)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Ends a link that is cut during a long task, when no timeout applies.
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_LINK_MS)
+
+    def send(self, **message: Any) -> None:
+        # A broken connection is noticed by the reading side.
+        with self._sending, contextlib.suppress(OSError):
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        """The messages that have arrived whole, or None if the other end is gone."""
+        try:
+            data = self.socket.recv(1 << 16)
+        except OSError:
+            return None
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [json.loads(line) for line in lines] if data else None
+
+
+class Hub:
+    def __init__(self, lines: list[Line], hosts: list[str], beat: float) -> None:
+        self.lines, self._hosts, self._beat = lines, hosts, beat
+        self._judge = Judge(hosts, time.monotonic(), beat)
+        self._notice_at = _NOTICE_AFTER
+        self.thread = threading.Thread(target=self._serve, name="itw-hub", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            for rank, line in enumerate(self.lines):
+                selector.register(line.socket, selectors.EVENT_READ, rank)
+            next_beat = 0.0
+            while self._judge.statuses[0].state != "left":
+                urgent = self._listen(selector)
+                now = time.monotonic()
+                if now >= next_beat or urgent:
+                    next_beat = now + self._beat
+                    verdict = self._judge.decide(now)
+                    excused = self._judge.statuses[0].timeout is None
+                    self.announce(verdict=verdict and asdict(verdict), excused=excused)
+                    if verdict and verdict.kind != "together":
+                        return
+                    self._mention_waiting(now)
+        self.announce(left=self._judge.statuses[0].calls)
+
+    def _listen(self, selector: selectors.BaseSelector) -> bool:
+        """Pass the waiting reports to the judge, and say whether any is bad news."""
+        urgent = False
+        for key, _ in selector.select(self._beat):
+            reports = self.lines[key.data].receive()
+            if reports is None:
+                selector.unregister(key.fileobj)
+                self._judge.lose(key.data, time.monotonic())
+            for report in reports or ():
+                self._judge.hear(key.data, Status(**report), time.monotonic())
+            urgent |= self._judge.statuses[key.data].state != "running"
+        return urgent
+
+    def announce(self, **message: Any) -> None:
+        # Worker 0 hears last, because it may exit at once and take this thread along.
+        for line in reversed(self.lines):
+            line.send(**message)
+
+    def _mention_waiting(self, now: float) -> None:
+        idle, laggards = self._judge.idle_for(now), self._judge.laggards()
+        running = sum(status.state == "running" for status in self._judge.statuses)
+        if idle < _NOTICE_AFTER:
+            self._notice_at = _NOTICE_AFTER
+        elif idle > self._notice_at and len(laggards) < running:
+            self._notice_at *= 2
+            notice(f"{name(self._hosts, laggards)} has kept the others waiting for {idle:.0f} s.")

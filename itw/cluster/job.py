@@ -1,0 +1,197 @@
+"""This process's membership of the job. It is made once, reused, and closed at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from itw.cluster import meeting
+from itw.cluster.devices import choose_device
+from itw.cluster.launcher import LOOPBACK, Launch, detect
+from itw.cluster.watchdog import Watchdog
+from itw.errors import LaunchError
+from itw.messages import notice
+
+# The watchdog judges stalls, and can say whose fault one is; torch's own timeout cannot.
+_NEVER = timedelta(days=20)
+_joins = itertools.count()
+_current: Job | None = None
+
+
+class Job:
+    """The workers, their process groups and their watchdog."""
+
+    def __init__(self, requested_device: str | None) -> None:
+        self.launch = launch = detect()
+        self._owns_group = not dist.is_initialized()
+        self.rank, self.world_size = _place(launch)
+        self.store = self._open_store()
+        address = LOOPBACK if self.world_size == 1 else launch.address
+        me = meeting.Member.this_one(address)
+        self.members = meeting.call_roll(self.store, self.rank, self.world_size, me)
+        neighbours = [rank for rank, other in enumerate(self.members) if other.host == me.host]
+        self.local_world_size = len(neighbours)
+        self.local_rank = neighbours.index(self.rank)
+        if launch.world_size > 1 and launch.local_rank is not None:
+            self.local_rank = launch.local_rank
+        self.address = meeting.job_address(self.members, self.rank)
+        self.interface = os.environ.get("GLOO_SOCKET_IFNAME") or meeting.interface_of(self.address)
+
+        self.engine_calls = 0
+        self._world: Any = None
+        self._begun: dict[int, int] = {}
+        self._meetings = itertools.count()
+        self.watchdog = Watchdog(self.rank, [other.host for other in self.members], self._calls)
+        self.watchdog.connect(self.store, self.address)
+        sharing = sum(self.members[rank].cpus == me.cpus for rank in neighbours)
+        if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, len(me.cpus) // sharing))
+        if launch.notice:
+            notice(launch.notice)
+
+        self.control: Any = None
+        if self.world_size > 1:
+            with self.watchdog.reporting():
+                self.start_group(self.device(requested_device))
+                with environment({"GLOO_SOCKET_IFNAME": self.interface}):
+                    self.control = dist.new_group(backend="gloo", timeout=_NEVER)
+
+    def device(self, requested: str | None) -> torch.device:
+        device = choose_device(self.local_rank, torch.cuda.device_count(), requested)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
+
+    def start_group(self, device: torch.device) -> None:
+        """Make sure that torch's default process group exists and can serve `device`."""
+        if not dist.is_initialized():
+            if device.type == "cuda":
+                self._refuse_shared_gpus(device)
+            with environment({"GLOO_SOCKET_IFNAME": self.interface}):
+                dist.init_process_group(
+                    "nccl" if device.type == "cuda" else "gloo",
+                    store=dist.PrefixStore(f"group{next(self._meetings)}", self.store),
+                    rank=self.rank,
+                    world_size=self.world_size,
+                    timeout=_NEVER,
+                )
+            self._owns_group = True
+        if device.type == "cpu" and dist.get_backend() == "nccl":
+            raise LaunchError(
+                "This process already has an NCCL process group, which cannot train on the CPU. "
+                "Use one device type per process."
+            )
+        self._world = dist.group.WORLD
+
+    def everyone_arrives(self, seconds: float) -> bool:
+        """Like a barrier, but returns False if some worker does not make the same call in time."""
+        key = f"meeting{next(self._meetings)}"
+        self.store.add(key, 1)
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(dist.DistError):
+            while time.monotonic() < deadline:
+                if self.store.add(key, 0) >= self.world_size:
+                    return True
+                time.sleep(0.01)
+        return False
+
+    def is_current(self) -> bool:
+        """False once the user has destroyed or replaced the process group."""
+        if self._world is None:
+            return not dist.is_initialized() and detect().world_size == 1
+        return dist.is_initialized() and self._world is dist.group.WORLD
+
+    def close(self) -> None:
+        self.watchdog.close()
+        if self._world is not None and self.is_current():
+            if self._owns_group:
+                dist.destroy_process_group()
+            elif self.control is not None:
+                dist.destroy_process_group(self.control)
+        self._world = self.control = None
+
+    def _open_store(self) -> dist.Store:
+        if self.world_size == 1:
+            return dist.HashStore()
+        if dist.is_initialized():
+            store = dist.distributed_c10d._get_default_store()
+        else:
+            store = meeting.open_store(self.launch)
+        # torchrun keeps its store when it restarts the workers.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"itw/{attempt}/{next(_joins)}", store)
+
+    def _refuse_shared_gpus(self, device: torch.device) -> None:
+        self.store.set(f"gpu/{self.rank}", str(torch.cuda.get_device_properties(device).uuid))
+        cards = self.store.multi_get([f"gpu/{rank}" for rank in range(self.world_size)])
+        if len(set(cards)) < len(cards):
+            raise LaunchError(
+                f"{len(cards)} workers share {len(set(cards))} GPUs, and NCCL needs one each. "
+                "Start fewer workers, or hide the GPUs with CUDA_VISIBLE_DEVICES=''."
+            )
+
+    def _calls(self) -> int:
+        """Collectives begun so far. A worker that waits for another has begun more than it."""
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group.size() == self.world_size > 1:
+                # Kept by id, so that the total does not fall when a group is destroyed.
+                with contextlib.suppress(RuntimeError):
+                    self._begun[id(group)] = group._get_sequence_number_for_group()
+        return self.engine_calls + sum(self._begun.values())
+
+
+def join(requested_device: str | None = None) -> Job:
+    """The job that this process belongs to, joining it on first use."""
+    global _current
+    if _current is not None and not _current.is_current():
+        _leave()
+    if _current is None:
+        _current = Job(requested_device)
+        atexit.register(_leave)
+    return _current
+
+
+def _leave() -> None:
+    global _current
+    if _current is not None:
+        job, _current = _current, None
+        job.close()
+
+
+def _place(launch: Launch) -> tuple[int, int]:
+    if not dist.is_initialized():
+        return launch.rank, launch.world_size
+    if launch.world_size not in (1, dist.get_world_size()):
+        raise LaunchError(
+            f"{launch.launcher} started {launch.world_size} workers, but the existing process "
+            f"group has {dist.get_world_size()}. Let itw create the group, or correct its size."
+        )
+    return dist.get_rank(), dist.get_world_size()
+
+
+@contextlib.contextmanager
+def environment(values: Mapping[str, object]) -> Iterator[None]:
+    """Set environment variables for a while. `None` unsets one."""
+
+    def assign(values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = str(value)
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)

@@ -1,0 +1,251 @@
+"""Each worker's watchdog: reports to the hub, and ends the process when the job cannot go on.
+
+It has its own sockets and thread, so it works while the main thread is stuck in a collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from itw.cluster import judge
+from itw.cluster.hub import Hub, Line
+from itw.cluster.judge import Status, Verdict
+from itw.cluster.meeting import startup_timeout
+from itw.messages import notice
+
+_STDERR = 2
+# The culprit goes first, so that a launcher which reports the first failure reports the right one.
+_BYSTANDER_DELAY = 1.0
+_UNWIND_LIMIT = 3.0
+
+
+class Watchdog:
+    def __init__(self, rank: int, hosts: list[str], calls: Callable[[], int]) -> None:
+        self._rank, self._hosts, self._calls = rank, hosts, calls
+        self._beat = 0.25 if len(hosts) <= 16 else 1.0
+        self._status = Status()
+        self._timeout: float | None = None
+        self._long_tasks = 0
+        self._error: BaseException | None = None
+        self._shown = False
+        self._answered = threading.Event()
+        self._reporting = threading.Lock()
+        self._hub: Hub | None = None
+        self._hub_left_at: int | None = None
+        self._main_is_excused = True
+        self._pid = os.getpid()
+        self.ending = False
+
+    def connect(self, store: Any, address: str) -> None:
+        if self._rank == 0:
+            here, there = socket.socketpair()
+            self._line = Line(here)
+            lines = [Line(there), *_admit(store, address, len(self._hosts))]
+            self._hub = Hub(lines, self._hosts, self._beat)
+        else:
+            host, port, token = json.loads(store.get("hub"))
+            self._line = Line(socket.create_connection((host, port), startup_timeout()))
+            self._line.socket.sendall(f"{token}{self._rank:08d}".encode())
+        self._thread = threading.Thread(target=self._run, name="itw-watchdog", daemon=True)
+        self._thread.start()
+        # A loader process that kept these sockets open would hide this worker's death.
+        os.register_at_fork(after_in_child=self._close_sockets)
+        if len(self._hosts) > 1:
+            self._show_error, sys.excepthook = sys.excepthook, self._uncaught
+
+    def tick(self) -> None:
+        """Note that work is being done."""
+        self._status.ticks += 1
+
+    @contextlib.contextmanager
+    def watching(self, timeout: float | None, *, strict: bool) -> Iterator[None]:
+        """Inside, a stall of `timeout` seconds ends the job."""
+        before = self._timeout, self._status.strict
+        self._timeout, self._status.strict = timeout, strict
+        self._report()
+        try:
+            yield
+        finally:
+            self._timeout, self._status.strict = before
+            self._report()
+
+    @contextlib.contextmanager
+    def long_task(self) -> Iterator[None]:
+        """Inside, on any one worker, nobody counts as stalled."""
+        self._long_tasks += 1
+        self._report()
+        if self._hub and self._timeout and len(self._hosts) > 1:
+            # The task may hold the interpreter, and the hub with it, so tell the others directly.
+            self._hub.announce(excused=True)
+        try:
+            yield
+        finally:
+            self._long_tasks -= 1
+            self._report()
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tell the other workers of an error raised inside."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        """Report an error. Returns if it is this worker's to raise, and exits if it is an echo.
+
+        An error that every worker raises stays an ordinary exception, which may be caught.
+        """
+        if len(self._hosts) == 1 or error is self._error or not self._thread.is_alive():
+            return
+        self._error = error
+        self._answered.clear()
+        summary = f"{type(error).__name__}: {error}"
+        self._status.state, self._status.error = "failed", summary[:2000].rstrip(".")
+        self._report()
+        if not self._answered.wait(judge.FAILURE_GRACE + 3) or self.ending:
+            error.add_note(f"Raised on worker {self._rank} of {len(self._hosts)}.")
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self.ending:
+            self._exit()
+        self._timeout, self._status.state = None, "left"
+        self._report()
+        if self._hub:
+            self._hub.thread.join(2)
+        with contextlib.suppress(OSError):
+            self._line.socket.shutdown(socket.SHUT_RD)
+        self._thread.join(2)
+        self._close_sockets()
+        if sys.excepthook == self._uncaught:
+            sys.excepthook = self._show_error
+
+    def _uncaught(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if os.getpid() == self._pid:
+            self.fail(error)
+        self._shown = True
+        self._show_error(kind, error, trace)
+
+    def _report(self) -> None:
+        with self._reporting:
+            watched = self._status.timeout is not None
+            self._status.calls = self._calls()
+            self._status.timeout = timeout = None if self._long_tasks else self._timeout
+            self._line.send(**asdict(self._status))
+            # Fires only if this thread cannot run again: native code is holding the interpreter.
+            if timeout is not None:
+                faulthandler.dump_traceback_later(timeout + 1, exit=True, file=_STDERR)
+            elif watched:
+                faulthandler.cancel_dump_traceback_later()
+
+    def _run(self) -> None:
+        heard = reported = time.monotonic()
+        while self._status.state != "left":
+            if self._hub_left_at is not None:
+                self._go_on_alone(self._hub_left_at)
+                continue
+            if select.select([self._line.socket], [], [], self._beat)[0]:
+                heard = time.monotonic()
+                self._read()
+            now, timeout = time.monotonic(), self._status.timeout
+            if timeout is None or self._main_is_excused:
+                heard = now
+            elif now - heard > judge.silence_limit(timeout, self._beat) and self._rank != 0:
+                self._end(judge.lost(self._hosts, 0, judge.SILENT))
+            if now - reported >= self._beat * 0.9:
+                reported = now
+                self._report()
+
+    def _read(self) -> None:
+        messages = self._line.receive()
+        if messages is None and self._status.state != "left":
+            self._end(judge.lost(self._hosts, 0, judge.DIED))
+        for message in messages or ():
+            self._main_is_excused = message.get("excused", self._main_is_excused)
+            if "left" in message:
+                self._hub_left_at = message["left"]
+            elif message.get("verdict"):
+                verdict = Verdict(**message["verdict"])
+                if verdict.kind != "together":
+                    self._end(verdict)
+                self._status.state, self._status.error = "running", ""
+                self._answered.set()
+
+    def _go_on_alone(self, last_call: int) -> None:
+        """Worker 0 has exited in good order, which is fine unless we still talk to it."""
+        if self._calls() > last_call:
+            self._end(judge.lost(self._hosts, 0, judge.LEFT))
+        self._answered.set()
+        self._report()
+        time.sleep(0.05)
+
+    def _end(self, verdict: Verdict) -> NoReturn:
+        self.ending = True
+        faulthandler.cancel_dump_traceback_later()
+        guilty = self._rank in verdict.culprits
+        if guilty and verdict.kind == "failed":
+            # Let the error unwind as usual, but do not wait on clean-up that needs the others.
+            self._answered.set()
+            time.sleep(_UNWIND_LIMIT)
+        elif guilty and verdict.kind == "stalled":
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            stack = "".join(traceback.format_stack(frame)).rstrip()
+            notice(f"{verdict.text}.\nStack of worker {self._rank}:\n{stack}")
+        else:
+            notice(f"{verdict.text}. Stopping worker {self._rank}.")
+            if verdict.kind != "lost":
+                time.sleep(_BYSTANDER_DELAY)
+            self._shown = True
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        if self._status.state == "failed" and self._error and not self._shown:
+            self._shown = True
+            traceback.print_exception(self._error)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(1)
+
+    def _close_sockets(self) -> None:
+        for line in [self._line, *(self._hub.lines if self._hub else ())]:
+            line.socket.close()
+
+
+def _admit(store: Any, address: str, world_size: int) -> list[Line]:
+    """Accept a connection from each other worker, then stop listening."""
+    if world_size == 1:
+        return []
+    token = secrets.token_hex(16).encode()
+    admitted: dict[int, Line] = {}
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family, backlog=world_size) as listener:
+        listener.settimeout(startup_timeout())
+        store.set("hub", json.dumps([address, listener.getsockname()[1], token.decode()]))
+        while len(admitted) < world_size - 1:
+            line = Line(listener.accept()[0])
+            try:
+                greeting = line.socket.recv(len(token) + 8)
+            except OSError:
+                greeting = b""
+            if greeting.startswith(token):
+                admitted[int(greeting[len(token) :])] = line
+            else:
+                line.socket.close()
+    return [admitted[rank] for rank in sorted(admitted)]

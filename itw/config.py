@@ -1,0 +1,210 @@
+"""The settings of a training run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
+
+from itw.errors import ConfigurationError, unknown_name
+from itw.files import read_mapping
+from itw.settings import Count, Lower, Names, Positive, Settings, Size, numbers_from_text
+
+LOSSES = ("cross_entropy", "nllloss", "mse", "l1", "bce", "bce_logits")
+GAN_LOSSES = ("bce", "bce_logits", "hinge", "wgan_gp")
+OPTIMIZERS = ("sgd", "adam", "adamw", "adadelta", "rmsprop", "lars")
+SCHEDULES = ("constant", "cosine", "linear", "step", "plateau")
+
+_SYNONYMS = {
+    "optim_lr": "learning_rate base_lr",
+    "optim_momentum": "momentum",
+    "optim_weight_decay": "weight_decay wd",
+    "optim_betas": "betas",
+    "optimizer": "optim opt",
+    "loss": "criterion loss_fn loss_function",
+    "batch_size": "bs train_batch_size micro_batch_size per_device_train_batch_size",
+    "global_batch_size": (
+        "total_batch_size effective_batch_size gradient_accumulation_steps accumulate_grad_batches"
+    ),
+    "grad_clip_norm": (
+        "grad_clip max_grad_norm clip_grad_norm clip_norm gradient_clipping gradient_clip_val"
+    ),
+    "lr_scheduler": "scheduler lr_schedule",
+    "num_workers_dataloader": "num_workers dataloader_num_workers",
+    "pin_gpu_memory": "pin_memory",
+    "shuffle_train": "shuffle",
+    "precision": "mixed_precision amp",
+    "max_steps": "max_iters max_updates",
+    "activation_checkpointing": "gradient_checkpointing",
+}
+
+
+class Schedule(Settings):
+    """A learning-rate schedule. Lengths count scheduler steps: updates, or epochs by setting."""
+
+    name: Annotated[str, Lower]
+    warmup_steps: Count = 0
+    total_steps: Size | None = None
+    final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    step_size: Size | None = None
+    gamma: Positive = 0.1
+    patience: Count = 10
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in SCHEDULES:
+            raise unknown_name("lr_scheduler", name, SCHEDULES)
+        return name
+
+
+class ParameterGroup(Settings):
+    """The parameters whose names match `pattern`, and what differs for them."""
+
+    synonyms = {"lr": "optim_lr learning_rate", "weight_decay": "optim_weight_decay wd"}
+
+    pattern: Names
+    lr: Annotated[float, Field(ge=0)] | None = None
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+
+
+def _loss(loss: Any) -> Any:
+    if callable(loss) or _is_target(loss):
+        return loss
+    if str(loss).lower() not in LOSSES + GAN_LOSSES:
+        raise unknown_name("loss", loss, {*LOSSES, *GAN_LOSSES})
+    return loss.lower()
+
+
+def _optimizer(optimizer: Any) -> Any:
+    if callable(optimizer) or _is_target(optimizer):
+        return optimizer
+    if str(optimizer).lower() not in OPTIMIZERS:
+        names = {*OPTIMIZERS, *torch_optimizers()}
+        if str(optimizer).lower() not in names:
+            raise unknown_name("optimizer", optimizer, names)
+    return optimizer.lower()
+
+
+def _schedule(schedule: Any) -> Any:
+    if schedule is None or callable(schedule) or _is_target(schedule):
+        return schedule
+    if isinstance(schedule, Mapping | Schedule):
+        return Schedule(schedule)
+    return Schedule(name=schedule).name
+
+
+def _is_target(value: Any) -> bool:
+    # An import path stays inert here; only `itw run` follows it.
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+def torch_optimizers() -> dict[str, type]:
+    """Every optimizer class in `torch.optim`, by lower-case name."""
+    from torch import optim
+
+    return {
+        name.lower(): value
+        for name, value in vars(optim).items()
+        if isinstance(value, type) and issubclass(value, optim.Optimizer) and name != "Optimizer"
+    }
+
+
+class OptimizerSettings(Settings):
+    """How one network is optimized."""
+
+    aliases = {"lr": "optim_lr"}
+    synonyms = _SYNONYMS
+
+    optimizer: Annotated[Any, AfterValidator(_optimizer)] = "adam"
+    optim_lr: Annotated[float, Field(ge=0)] = 1e-3
+    optim_momentum: Annotated[float, Field(ge=0)] = 0.9
+    optim_weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    optim_betas: tuple[float, float] | None = None
+    optim_options: Annotated[dict[str, Any], BeforeValidator(numbers_from_text)] = {}
+    param_groups: list[ParameterGroup] = []
+    no_decay: Names = ()
+    freeze: Names = ()
+    lr_scheduler: Annotated[Any, AfterValidator(_schedule)] = None
+
+    @property
+    def lr(self) -> float:
+        return self.optim_lr
+
+
+class TrainingConfiguration(OptimizerSettings):
+    """All settings of a run; docs/configuration.md describes each. Users' own keys are kept."""
+
+    model_config = ConfigDict(extra="allow")
+
+    batch_size: Size = 32
+    global_batch_size: Size | None = None
+    shuffle_train: bool = True
+    shuffle_validation: bool = False
+    shuffle_test: bool = False
+    drop_last: bool = False
+    num_workers_dataloader: Count = 0
+    pin_gpu_memory: bool = False
+    steps_per_epoch: Size | Annotated[float, Field(gt=0, le=1)] | None = None
+    evaluation_batches: Size | None = None
+
+    loss: Annotated[Any, AfterValidator(_loss)] = "cross_entropy"
+    lr_scheduler_interval: Annotated[Literal["update", "epoch"], Lower] = "update"
+    grad_clip_norm: Positive | None = None
+    max_steps: Count | None = None
+
+    device: Annotated[str | None, BeforeValidator(lambda name: name and str(name).lower())] = None
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], Lower] = "fp32"
+    channels_last: bool = False
+    compile: bool | dict[str, Any] = False
+    activation_checkpointing: bool | Names = False
+    sync_batchnorm: bool = False
+    deterministic: bool = False
+    find_unused_parameters: bool = False
+    gather_model: bool = True
+
+    checkpoint_every_steps: Size | None = None
+    checkpoint_every_minutes: Positive | None = None
+    keep_checkpoints: Size | None = None
+    best_metric: str | None = "validation_loss"
+    best_mode: Annotated[Literal["min", "max"], Lower] = "min"
+    initial_weights: Annotated[str | None, BeforeValidator(lambda p: p and os.fspath(p))] = None
+    log_checkpoints: bool = False
+    watch_model: bool = False
+    progress: bool = True
+    profile: Annotated[str | None, BeforeValidator(lambda p: p and os.fspath(p))] = None
+
+    on_nonfinite: Annotated[Literal["raise", "skip"], Lower] = "raise"
+    worker_timeout: Positive | None = 600.0
+    time_limit_minutes: Positive | None = None
+
+    z_dim: Size = 100
+    discriminator_steps: Size = 1
+    gradient_penalty_weight: Annotated[float, Field(ge=0)] = 10.0
+    optim_generator: OptimizerSettings | None = None
+    optim_discriminator: OptimizerSettings | None = None
+
+    fp16_allreduce: bool = False
+    use_adasum: bool = False
+    gradient_predivide_factor: Positive = 1.0
+
+    own_keys: Names = ()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a YAML or JSON file."""
+        settings = read_mapping(path)
+        try:
+            return cls(settings)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{path}: {error}") from None
+
+    def batch_sizes(self, workers: int) -> tuple[int, int]:
+        """The sizes of a micro-batch and of an update; one that is not given follows the other."""
+        if not self.is_set("global_batch_size") or self.global_batch_size is None:
+            return self.batch_size, self.batch_size * workers
+        if self.is_set("batch_size"):
+            return min(self.batch_size, self.global_batch_size), self.global_batch_size
+        return -(-self.global_batch_size // workers), self.global_batch_size

@@ -1,0 +1,1 @@
+"""The epoch plan, the loaders that follow it, and moving batches."""

@@ -1,0 +1,154 @@
+"""Work on the tensors inside nested tuples, lists, mappings and dataclasses."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
+
+from itw.errors import DataError
+
+_TARGET_NAMES = ("target", "targets", "label", "labels", "y")
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A copy of `batch`, of the same types, with `change` applied to each tensor."""
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, PackedSequence):
+        return batch.to(change(batch.data).device)  # Its batch sizes must stay on the CPU.
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, item in batch.items():
+            changed[key] = map_tensors(item, change)
+        return changed
+    if fields := _fields(batch):
+        changed = copy.copy(batch)
+        for name, item in fields.items():
+            object.__setattr__(changed, name, map_tensors(item, change))
+        return changed
+    return batch
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, list | tuple):
+        for item in batch:
+            yield from leaves(item)
+    elif isinstance(batch, Mapping):
+        yield from leaves(list(batch.values()))
+    elif fields := _fields(batch):
+        yield from leaves(fields)
+    else:
+        yield batch
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def to_device(batch: Any, device: torch.device, *, channels_last: bool = False) -> Any:
+    if device.type == "cpu" and not channels_last:
+        return batch
+    if not isinstance(batch, Tensor | Mapping) and callable(getattr(batch, "to", None)):
+        return batch.to(device)  # Such as a graph batch, which knows best how to move.
+
+    def move(tensor: Tensor) -> Tensor:
+        image = channels_last and tensor.ndim == 4 and tensor.is_floating_point()
+        layout = torch.channels_last if image else torch.preserve_format
+        return tensor.to(device, non_blocking=device.type == "cuda", memory_format=layout)
+
+    return map_tensors(batch, move)
+
+
+def collate(samples: list[Any]) -> Any:
+    """torch's default collation, extended to dataclasses at any depth."""
+    first = samples[0]
+    if fields := _fields(first):
+        batch = copy.copy(first)
+        for name in fields:
+            object.__setattr__(batch, name, collate([getattr(sample, name) for sample in samples]))
+        return batch
+    if isinstance(first, Mapping | list | tuple) and _holds_dataclass(first):
+        if isinstance(first, Mapping):
+            return {key: collate([sample[key] for sample in samples]) for key in first}
+        columns = [collate(list(column)) for column in zip(*samples, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else columns
+    return default_collate(samples)
+
+
+def concatenate(batches: list[Any]) -> Any:
+    """Join batches of one structure along the first dimension."""
+    if len({len(tensors_in(batch)) for batch in batches}) > 1 or not tensors_in(batches[0]):
+        return [item for batch in batches for item in batch]
+    columns = zip(*map(tensors_in, batches), strict=True)
+
+    def join(_: Tensor) -> Any:
+        parts = [torch.atleast_1d(part) for part in next(columns)]
+        if len({part.shape[1:] for part in parts}) > 1:
+            return [row for part in parts for row in part]  # Rows of uneven length.
+        return torch.cat(parts)
+
+    return map_tensors(batches[0], join)
+
+
+def inputs_and_target(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """Split a batch into the model's positional and named arguments, and the target or None."""
+    if isinstance(batch, list | tuple):
+        if len(batch) == 1:
+            return (batch[0],), {}, None
+        return tuple(batch[:-1]), {}, batch[-1]
+    named = dict(batch) if isinstance(batch, Mapping) else _fields(batch)
+    if not named:
+        return (batch,), {}, None
+    target = named.pop(next((name for name in _TARGET_NAMES if name in named), ""), None)
+    return (tuple(named.values()), {}, target) if len(named) == 1 else ((), named, target)
+
+
+def require_target(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    args, kwargs, target = inputs_and_target(batch)
+    if target is None:
+        raise DataError(
+            f"This {type(batch).__name__} batch has no target. Yield (inputs, target), name a "
+            f"field {' or '.join(map(repr, _TARGET_NAMES))}, or override compute_loss."
+        )
+    return args, kwargs, target
+
+
+def fingerprint(batch: Any) -> str:
+    """Equal for batches with equal contents, in any process."""
+    digest = hashlib.blake2b()
+    for leaf in leaves(batch):
+        if isinstance(leaf, Tensor):
+            values = leaf.detach().cpu().to_dense().contiguous().reshape(-1)
+            digest.update(values.view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray):
+            digest.update(leaf.tobytes())
+        elif isinstance(leaf, str | bytes | int | float):
+            digest.update(repr(leaf).encode())
+        elif hasattr(leaf, "__dict__"):
+            digest.update(fingerprint(tensors_in(vars(leaf))).encode())
+    return digest.hexdigest()
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return {}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _holds_dataclass(sample: Any) -> bool:
+    if isinstance(sample, Mapping | list | tuple):
+        items = sample.values() if isinstance(sample, Mapping) else sample
+        return any(map(_holds_dataclass, items))
+    return dataclasses.is_dataclass(sample)

@@ -1,0 +1,96 @@
+"""Read one micro-batch of a map-style dataset or a batch function, in any process."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from itw.cluster.signals import shield_loader_process
+from itw.data.batches import collate
+from itw.data.seeds import seed_all
+
+
+class Order(NamedTuple):
+    """A request for one micro-batch."""
+
+    indices: Any
+    epoch: int | None
+    seed_key: tuple[object, ...]
+
+
+class Fetcher(Dataset[Any]):
+    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None) -> None:
+        self.dataset, self.collate = dataset, collate_fn or collate
+        self.is_function = is_batch_function(dataset)
+        self._takes_size = self.is_function and bool(inspect.signature(dataset).parameters)
+        self._tensors, self._subset = _plain_tensors(dataset) if collate_fn is None else ((), None)
+        self._epoch: int | None = None
+
+    @property
+    def is_instant(self) -> bool:
+        """Whether a batch is one indexing operation, which a loader process would only slow."""
+        return bool(self._tensors)
+
+    def tell_epoch(self, epoch: int | None) -> None:
+        if epoch is not None and epoch != self._epoch and hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        self._epoch = epoch
+
+    def __getitem__(self, order: Order) -> Any:
+        if self._tensors:
+            index = torch.as_tensor(order.indices)
+            index = index if self._subset is None else self._subset[index]
+            return [tensor[index] for tensor in self._tensors]
+        self.tell_epoch(order.epoch)
+        seed_all(*order.seed_key)
+        if self.is_function:
+            return self.dataset(len(order.indices)) if self._takes_size else self.dataset()
+        indices = order.indices.tolist() if isinstance(order.indices, Tensor) else order.indices
+        if read_many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(read_many(indices))
+        return self.collate([self.dataset[index] for index in indices])
+
+
+def is_batch_function(dataset: Any) -> bool:
+    return callable(dataset) and not any(hasattr(dataset, n) for n in ("__getitem__", "__iter__"))
+
+
+def in_processes(dataset: Any, options: dict[str, Any], sampler: Any = None) -> DataLoader[Any]:
+    """A `DataLoader` that only moves whole batches from loader processes to this one."""
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_as_it_is,
+        generator=torch.Generator(),  # Or it would draw its base seed from the global one.
+        **{**options, "worker_init_fn": partial(_start_process, options.get("worker_init_fn"))},
+    )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _start_process(users_init: Callable[[int], None] | None, number: int) -> None:
+    shield_loader_process()
+    if users_init:
+        users_init(number)
+
+
+def _plain_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    """The tensors behind a `TensorDataset` or subsets of one, and the subsets' joint indices."""
+    reads_with = getattr(type(dataset), "__getitem__", None)
+    if reads_with is TensorDataset.__getitem__ and not hasattr(dataset, "__getitems__"):
+        return tuple(dataset.tensors), None
+    if type(dataset) is Subset:
+        tensors, inner = _plain_tensors(dataset.dataset)
+        if tensors:
+            indices = torch.as_tensor(dataset.indices, dtype=torch.int64)
+            return tensors, indices if inner is None else inner[indices]
+    return (), None

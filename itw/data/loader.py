@@ -1,0 +1,193 @@
+"""The loader that strategies hand out: `DataLoader`'s arguments, dealt out by the epoch plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from itw.data.fetch import is_batch_function
+from itw.data.indexed import IndexedSource
+from itw.data.plan import Peers, Share, Sizes
+from itw.data.seeds import generators_kept, seed_all
+from itw.data.source import Recipe, Source
+from itw.data.streams import StreamSource
+from itw.errors import ConfigurationError, DataError, UnsupportedError
+
+_PROCESS_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+class ShardedLoader:
+    """Yields this worker's micro-batches. Its length is the number of updates in an epoch."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        *,
+        generator: torch.Generator | None = None,
+        **options: Any,
+    ) -> None:
+        _check(batch_size, shuffle, sampler, batch_sampler, options)
+        options = {name: value for name, value in options.items() if name in _PROCESS_OPTIONS}
+        options |= {
+            "num_workers": num_workers,
+            "pin_memory": pin_memory and torch.cuda.is_available(),
+        }
+        sizes = Sizes(batch_size, batch_size * peers.global_world_size(), drop_last)
+        self.recipe = Recipe(
+            dataset, peers, sizes, bool(shuffle), sampler, batch_sampler, collate_fn, options
+        )
+        self.recipe.seed = generator and generator.initial_seed()
+        self.source = _source_for(self.recipe)
+        self.driver: Callable[[], Iterator[Any]] | None = None
+        """Set by a trainer, so that a plain loop over this loader goes through its machinery."""
+        self._epoch = 0
+
+    @classmethod
+    def like(cls, peers: Peers, loader: DataLoader[Any]) -> ShardedLoader:
+        """The sharded form of a `DataLoader`, with its settings kept."""
+        options = {name: getattr(loader, name) for name in _PROCESS_OPTIONS}
+        options["collate_fn"] = None if loader.collate_fn is default_collate else loader.collate_fn
+        batches: Any = loader.batch_sampler
+        if batches is not None and type(batches) is not BatchSampler:
+            options["batch_sampler"] = batches
+        elif batches is None:
+            options["batch_size"] = None
+        else:
+            options |= {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
+            if not isinstance(loader.dataset, IterableDataset):
+                options |= _order_of(batches.sampler, loader.dataset)
+        return cls(peers, loader.dataset, generator=loader.generator, **options)
+
+    @property
+    def dataset(self) -> Any:
+        return self.recipe.dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self.recipe.sizes.batch
+
+    @property
+    def sampler(self) -> Any:
+        """The user's sampler. Without one, the loader stands in, for `sampler.set_epoch(n)`."""
+        return self if self.recipe.sampler is None else self.recipe.sampler
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the dataset's length alone decides an epoch's."""
+        recipe = self.recipe
+        return recipe.sampler is None and recipe.batch_sampler is None and not self.source.is_stream
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Without this call, each pass is the next epoch."""
+        self._epoch = epoch
+
+    def length(self) -> int | None:
+        return self.source.steps() or self.source.pass_length()
+
+    def __len__(self) -> int:
+        if (length := self.length()) is None:
+            raise TypeError("This data has no length. Set steps_per_epoch to give it one.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def shares(self, epoch: int | None, position: int = 0, done: int = 0) -> Iterator[Share]:
+        """The rest of an epoch of which `done` updates, up to `position`, are already taken."""
+        if most := self.recipe.most_batches:
+            return self._first_batches(most)
+        steps = self.source.steps()
+        return self.source.shares(epoch, position, steps and max(steps - done, 0))
+
+    def _first_batches(self, count: int) -> Iterator[Share]:
+        rank, workers = self.recipe.peers.global_rank(), self.recipe.peers.global_world_size()
+        for turn, share in enumerate(self.source.shares(None, 0, -(-count // workers))):
+            share.micro_batches[0].filler |= turn * workers + rank >= count
+            yield share
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.driver() if self.driver else self._by_hand()
+
+    def _by_hand(self) -> Iterator[Any]:
+        recipe, peers = self.recipe, self.recipe.peers
+        if recipe.seed is None:
+            recipe.seed = peers.broadcast_obj(int(torch.randint(2**62, ())))
+        epoch, self._epoch = self._epoch, self._epoch + 1
+        with generators_kept():
+            for share in self.shares(epoch):
+                for micro in share.micro_batches:
+                    # Without gradients, only sharded parameters need every worker to take part.
+                    if micro.filler and not (torch.is_grad_enabled() or peers.shards_parameters):
+                        continue
+                    seed_all(recipe.seed, recipe.split, epoch, micro.position, "compute")
+                    scale = micro.size * peers.global_world_size() / share.samples
+                    peers.weigh(0.0 if micro.filler else scale, filler=micro.filler)
+                    try:
+                        yield micro.batch
+                    finally:
+                        peers.weigh()
+
+
+def _source_for(recipe: Recipe) -> Source:
+    dataset = recipe.dataset
+    indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    if indexed or is_batch_function(dataset):
+        return IndexedSource(recipe)
+    if hasattr(dataset, "__iter__"):
+        return StreamSource(recipe)
+    raise DataError(
+        f"A {type(dataset).__name__} is not a dataset. Give a Dataset, an IterableDataset, "
+        "a DataLoader, or a function that returns a batch."
+    )
+
+
+def _order_of(sampler: Any, dataset: Any) -> dict[str, Any]:
+    if type(sampler) in (SequentialSampler, RandomSampler) and sampler.data_source is dataset:
+        if type(sampler) is SequentialSampler:
+            return {}
+        if not sampler.replacement and len(sampler) == len(dataset):
+            return {"shuffle": True}
+    return {"sampler": sampler}
+
+
+def _check(size: Any, shuffle: Any, sampler: Any, batches: Any, options: dict[str, Any]) -> None:
+    if size is None:
+        raise UnsupportedError(
+            "batch_size=None hides how many samples a batch holds. Use batch_size=1 with "
+            "collate_fn=lambda items: items[0], and override batch_weight if batches differ."
+        )
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise ConfigurationError(f"batch_size must be a whole number of 1 or more, not {size!r}.")
+    if sum([bool(shuffle), sampler is not None, batches is not None]) > 1:
+        raise ConfigurationError("Give only one of shuffle, sampler and batch_sampler.")
+    if options.get("in_order") is False:
+        raise UnsupportedError("in_order=False would make the result depend on timing. Remove it.")
+    if unknown := set(options) - {*_PROCESS_OPTIONS, "pin_memory_device", "in_order"}:
+        raise ConfigurationError(f"DataLoader has no argument {', '.join(sorted(unknown))}.")

@@ -1,0 +1,74 @@
+"""Sort parameters into optimizer groups by name pattern."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor
+
+from itw.config import OptimizerSettings, ParameterGroup
+from itw.errors import ConfigurationError
+
+
+def make_groups(
+    parameters: Mapping[str, Tensor], settings: OptimizerSettings
+) -> list[dict[str, Any]]:
+    """Freeze what `freeze` names, and put each other parameter in the first group that matches."""
+    for name in _matching(parameters, settings.freeze, "freeze"):
+        parameters[name].requires_grad_(False)
+    no_decay = _matching(parameters, settings.no_decay, "no_decay")
+    left = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    groups = []
+    for rule in [*settings.param_groups, None]:
+        names = left if rule is None else _claim(parameters, left, rule)
+        taken = set(names)
+        left = [name for name in left if name not in taken]
+        label = ", ".join(rule.pattern) if rule else "rest" if settings.param_groups else "all"
+        own = {k: v for k, v in (rule.given() if rule else {}).items() if k != "pattern"}
+        own = {key: value for key, value in own.items() if value is not None}
+        for exempt in (False, True):
+            if members := [parameters[name] for name in names if (name in no_decay) == exempt]:
+                extra = {"name": f"{label} (no decay)", "weight_decay": 0.0} if exempt else {}
+                groups.append({"params": members, "name": label, **own, **extra})
+    return groups
+
+
+def describe_groups(groups: Iterable[Mapping[str, Any]], frozen: Iterable[Tensor]) -> str:
+    def count(tensors: Iterable[Tensor]) -> str:
+        sizes = [tensor.numel() for tensor in tensors]
+        return f"{len(sizes)} tensors, {sum(sizes):,} values"
+
+    lines = [
+        f"  {group['name']}: {count(group['params'])}, lr {group['lr']:g}, "
+        f"weight decay {group.get('weight_decay', 0):g}"
+        for group in groups
+    ]
+    return "\n".join(["Parameter groups:", *lines, f"  frozen: {count(frozen)}"])
+
+
+def _claim(parameters: Mapping[str, Tensor], left: list[str], rule: ParameterGroup) -> list[str]:
+    matching = _matching(parameters, rule.pattern, "param_groups")
+    if not (names := [name for name in left if name in matching]):
+        raise ConfigurationError(
+            f"Every parameter that {', '.join(rule.pattern)!r} matches is frozen or in an earlier "
+            "group. Remove it from param_groups, or move it up."
+        )
+    return names
+
+
+def _matching(parameters: Mapping[str, Tensor], patterns: Iterable[str], key: str) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        # A module's name stands for everything inside it.
+        names = {n for n in parameters if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not names:
+            closest = difflib.get_close_matches(pattern, parameters, n=4, cutoff=0)
+            raise ConfigurationError(
+                f"{key}: {pattern!r} matches no parameter. Patterns match whole names, with * for "
+                f"any text; the closest names are {', '.join(closest)}."
+            )
+        found |= names
+    return found

@@ -1,0 +1,53 @@
+"""LARS (You, Gitman and Ginsburg, 2017): SGD with a step size per layer, for large batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class LARS(torch.optim.Optimizer):
+    """Scales each tensor's update to `trust_coefficient` times the tensor's own norm.
+
+    Biases and norm scales (tensors of one dimension) get plain momentum SGD.
+    """
+
+    handles_dtensors = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        trust_coefficient: float = 1e-3,
+    ) -> None:
+        settings = {"momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, {"lr": lr, "trust_coefficient": trust_coefficient, **settings})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                update = parameter.grad.add(parameter, alpha=group["weight_decay"])
+                if parameter.ndim > 1:
+                    size, step = _norm(parameter), _norm(update)
+                    trust = group["trust_coefficient"] * size / step
+                    update.mul_(torch.where((size > 0) & (step > 0), trust, 1.0))
+                state = self.state[parameter]
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(parameter)
+                velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(update)
+                parameter.add_(velocity, alpha=-group["lr"])
+        return loss
+
+
+def _norm(tensor: Any) -> Tensor:
+    norm = torch.linalg.vector_norm(tensor)
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm

@@ -1,0 +1,53 @@
+"""Build the optimizer that the settings name."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import optim
+
+from itw.config import OptimizerSettings, torch_optimizers
+from itw.errors import ConfigurationError, UnsupportedError
+from itw.optim.lars import LARS
+
+_FUSED = (optim.SGD, optim.Adam, optim.AdamW)
+_ARGUMENTS = {
+    "optim_lr": "lr",
+    "optim_momentum": "momentum",
+    "optim_weight_decay": "weight_decay",
+    "optim_betas": "betas",
+}
+
+
+def make_optimizer(
+    groups: list[dict[str, Any]], settings: OptimizerSettings, *, fuse: bool
+) -> optim.Optimizer:
+    """`settings.optimizer` is a name, or a class or function that takes the groups."""
+    kind = settings.optimizer
+    if isinstance(kind, str):
+        kind = LARS if kind == "lars" else torch_optimizers()[kind]
+    if not callable(kind):
+        raise ConfigurationError("An optimizer given by import path works only with `itw run`.")
+    if kind is optim.LBFGS:
+        raise UnsupportedError(
+            "LBFGS re-evaluates the loss in each step. Choose another optimizer."
+        )
+    takes = inspect.signature(kind).parameters
+    bound = getattr(kind, "keywords", {})
+    options = {
+        argument: getattr(settings, key)
+        for key, argument in _ARGUMENTS.items()
+        if argument in takes and getattr(settings, key) is not None
+        if settings.is_set(key) or argument not in bound
+    }
+    name = getattr(kind, "__name__", "The optimizer")
+    if settings.optim_weight_decay and "weight_decay" not in takes:
+        raise ConfigurationError(f"{name} has no weight decay. Remove optim_weight_decay.")
+    real = all(p.is_floating_point() for group in groups for p in group["params"])
+    if fuse and real and kind in _FUSED and "foreach" not in settings.optim_options:
+        options["fused"] = True
+    try:
+        return kind(groups, **options | settings.optim_options)
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"{name} refused its settings: {error}") from error

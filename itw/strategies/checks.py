@@ -1,0 +1,100 @@
+"""What is refused before a model is handed to an engine."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable
+
+from torch import nn, optim
+
+from itw.errors import (
+    LaunchError,
+    MissingDependencyError,
+    StrategyError,
+    UnsupportedError,
+    WorkerMismatchError,
+)
+from itw.strategies.collectives import Collectives
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.RMSprop, optim.Adagrad),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop),
+)
+
+
+def require_engine(package: str, command: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise MissingDependencyError(
+            f"The {package} strategy needs {package}, which is not installed. Run `{command}`."
+        )
+
+
+def require_worker_count(engine: str, seen: int, peers: Collectives) -> None:
+    if seen != peers.global_world_size():
+        raise LaunchError(
+            f"{engine} sees {seen} workers, but {peers.job.launch.launcher} started "
+            f"{peers.global_world_size()}. Remove your own {engine} set-up call and let itw do it."
+        )
+
+
+def require_same_model(module: nn.Module, peers: Collectives) -> None:
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise UnsupportedError(
+            f"{lazy[0]} has no shape yet. Run one batch through the model before training."
+        )
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise UnsupportedError(
+            f"{empty[0]} is on the meta device and has no values. For a model too large for one "
+            "worker, pass a function that builds it as usual."
+        )
+    layout = {
+        name: f"{tuple(tensor.shape)} {tensor.dtype}" + " trainable" * tensor.requires_grad
+        for name, tensor in tensors.items()
+    }
+    main = peers.broadcast_obj(layout)
+    differences = [
+        f"{name} is {main.get(name, 'absent')} on worker 0 but {layout.get(name, 'absent')} on "
+        f"worker {peers.global_rank()}"
+        for name in main | layout
+        if main.get(name) != layout.get(name)
+    ]
+    if list(main) != list(layout) and not differences:
+        differences = [f"worker {peers.global_rank()} has its parameters in another order"]
+    if first := next(filter(None, peers.allgather_obj(differences[:3])), None):
+        raise WorkerMismatchError(
+            f"The workers' models differ: {'; '.join(first)}. Build the same model on each."
+        )
+
+
+def require_own_parameters(module: nn.Module, optimizers: Iterable[optim.Optimizer]) -> None:
+    own = set(module.parameters())
+    for optimizer in optimizers:
+        if not isinstance(optimizer, optim.Optimizer):
+            raise StrategyError(f"A {type(optimizer).__name__} is not a torch optimizer.")
+        if any(p not in own for group in optimizer.param_groups for p in group["params"]):
+            raise StrategyError(
+                f"The {type(optimizer).__name__} holds tensors that are not parameters of the "
+                "model. Pass every module that it trains, as a list; and after a sharded run, "
+                "build a new optimizer."
+            )
+
+
+def require_dense(module: nn.Module, engine: str) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise UnsupportedError(
+                f"{name} has sparse gradients, which {engine} cannot average here. "
+                "Build it with sparse=False, or use the ddp strategy."
+            )
+
+
+def require_elementwise(optimizer: optim.Optimizer, engine: str, *, also: str = "") -> None:
+    """Refuse an optimizer that would compute something else on a slice of each parameter."""
+    declared = getattr(optimizer, "elementwise", False) or getattr(optimizer, also, False)
+    if not isinstance(optimizer, _ELEMENTWISE) and not declared:
+        raise UnsupportedError(
+            f"{engine} gives the optimizer slices of parameters, and {type(optimizer).__name__} "
+            "may need whole ones. Use the ddp strategy or zero_stage 0; or, if it treats every "
+            "element by itself, set `optimizer.elementwise = True`."
+        )

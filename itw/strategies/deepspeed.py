@@ -1,0 +1,106 @@
+"""DeepSpeed, with ZeRO stages 0 to 3."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import sysconfig
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from itw.cluster.job import environment
+from itw.config import TrainingConfiguration
+from itw.errors import StrategyError, UnsupportedError
+from itw.strategies import checks
+from itw.strategies.base import TorchDistributedStrategy
+from itw.strategies.deepspeed_config import DeepSpeedOptions, EngineConfig
+from itw.strategies.deepspeed_zero import Stage0, Stage3, Stages1And2
+from itw.strategies.imposed import impose
+from itw.strategies.replica import Replica
+
+
+class DeepSpeedStrategy(TorchDistributedStrategy):
+    name = "deepspeed"
+    Options = DeepSpeedOptions
+
+    def __init__(self, backend: str | None = None, **options: Any) -> None:
+        checks.require_engine("deepspeed", "pip install 'deepspeed>=0.20.3,<0.21' ninja")
+        super().__init__(backend, **options)
+        self._config = EngineConfig(self.options)
+        self.shards_parameters = self._config.stage == 3
+        self.needs_optimizer = self._config.stage > 0
+        self.keeps_memory_format = self._config.stage == 0
+        if self.shards_parameters:
+            self.refusals = {
+                "compile": "ZeRO 3 swaps parameters under the compiled code. Use fsdp, or "
+                "zero_stage 2."
+            }
+
+    def complete(self, config: TrainingConfiguration) -> None:
+        impose(config, self._config.source, self._config.imposed, self.global_world_size())
+        super().complete(config)
+
+    def start_engine(self) -> None:
+        job, device = self.job, self.device()
+        job.start_group(device)
+        index = device.index or 0
+        variables = {
+            "LOCAL_RANK": index,
+            "OMPI_COMM_WORLD_LOCAL_RANK": None,
+            "DS_ACCELERATOR": device.type,
+            # DeepSpeed looks for ninja on PATH, which lacks an environment that is not activated.
+            "PATH": os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")]),
+        }
+        self.resources.enter_context(environment(variables))
+        first_use = "deepspeed" not in sys.modules
+        # DeepSpeed calls these on every step, and it is nothing that a user can act on.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
+        import deepspeed
+
+        if first_use and "DEEPSPEED_LOG_LEVEL" not in os.environ:
+            logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        if deepspeed.get_accelerator().device_name() != device.type:
+            raise UnsupportedError(
+                f"DeepSpeed was loaded for {deepspeed.get_accelerator().device_name()}, and cannot "
+                f"train on {device.type} in the same process. Set DS_ACCELERATOR={device.type}."
+            )
+        # Training never uses this operator, and compiling it takes minutes in silence.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
+        checks.require_worker_count("DeepSpeed", deepspeed.comm.get_world_size(), self)
+
+    def replicate(self, module: nn.Module, optimizers: list[Optimizer], options: Any) -> Replica:
+        config = EngineConfig(options)
+        if config.stage != self._config.stage:
+            raise StrategyError("Set the ZeRO stage on the strategy, not in distributed().")
+        if "precision" in config.imposed and not self.in_trainer:
+            raise UnsupportedError(
+                f"{config.source} enables {config.imposed['precision']}, which only a trainer "
+                "applies. Use TorchTrainer, or remove it and use torch.autocast in your loop."
+            )
+        if self.in_trainer and config.imposed.keys() - self._config.imposed.keys() - {"batch_size"}:
+            raise UnsupportedError(
+                "A trainer cannot take batch, clipping or precision settings from distributed(). "
+                "Give that DeepSpeed config to the strategy instead."
+            )
+        checks.require_dense(module, "DeepSpeed")
+        for name, parameter in module.named_parameters():
+            if parameter.dtype != torch.float32:
+                raise UnsupportedError(
+                    f"{name} is {parameter.dtype}, and DeepSpeed needs float32 weights here. Call "
+                    "model.float() and set precision, or use the fsdp strategy."
+                )
+        if config.stage and not optimizers:
+            raise UnsupportedError(
+                f"ZeRO {config.stage} shards the optimizer, so it must see it: call "
+                "strategy.distributed(model, optimizer), or use zero_stage 0."
+            )
+        for optimizer in optimizers if config.stage else ():
+            checks.require_elementwise(optimizer, f"ZeRO {config.stage}")
+        kind = (Stage0, Stages1And2, Stages1And2, Stage3)[config.stage]
+        return kind(config, self, module, optimizers, options)

@@ -1,0 +1,273 @@
+"""Replicas on a DeepSpeed engine.
+
+ZeRO hands its optimizer one flat buffer. A relay takes that place and passes each parameter's
+slice on to the user's optimizer, which so keeps its groups, its scheduler and per-parameter state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from itw.errors import ConfigurationError, StrategyError
+from itw.strategies.deepspeed_config import EngineConfig
+from itw.strategies.modules import changes_recorded
+from itw.strategies.pieces import Piece, fill, mark_shard, piece_of, rebind, unmark_shard
+from itw.strategies.watched import WatchedReplica
+
+_SET_WHILE_RUNNING = ("ds_", "applied_pre_backward", "_external_params", "_z3_")
+
+
+class _Relay(Optimizer):
+    def __init__(self, parameters: list[Tensor], on_step: Callable[[list[Tensor]], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._on_step = on_step
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        self._on_step(self.param_groups[0]["params"])
+
+
+class Stage0(WatchedReplica):
+    """DeepSpeed's all-reduce. The sharding stages build on it."""
+
+    def __init__(self, config: EngineConfig, *args: Any) -> None:
+        super().__init__(*args)
+        self._config = config
+        self._pending = self._applying = False
+        self._used: set[int] = set()
+
+    def _wrap(self) -> None:
+        import deepspeed
+
+        clip = 0.0 if self.strategy.in_trainer else self._config.imposed.get("grad_clip_norm")
+        elements = sum(parameter.numel() for parameter in self.originals)
+        config = self._config.for_engine(elements, self.strategy.global_world_size(), clip or 0.0)
+        for parameter in self.originals:
+            self.undo.callback(_keep_only, parameter, set(vars(parameter)))
+        self.undo.callback(self._clean_modules)
+        with changes_recorded(self.module, self.undo), self._config_errors():
+            self._place(config)
+            relay = _Relay([self.originals[at] for at in self.trained], self._on_relay)
+            self.engine = deepspeed.initialize(model=self.module, optimizer=relay, config=config)[0]
+        self.undo.callback(self.engine.destroy)
+        # This class calls the engine's prologue and epilogue, so its own hooks must not.
+        self.engine._running_engine_backward = True
+        self.zero = self.engine.optimizer
+        for at in self.trained:
+            self.watch(at, self.originals[at])
+
+    def _place(self, config: dict[str, Any]) -> None:
+        super()._wrap()
+
+    @contextlib.contextmanager
+    def _config_errors(self) -> Iterator[None]:
+        from pydantic import ValidationError
+
+        try:
+            yield
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ConfigurationError(f"{self._config.source}: {'; '.join(problems)}.") from None
+
+    def _clean_modules(self) -> None:
+        for attributes in map(vars, self.module.modules()):
+            for name in [name for name in attributes if name.startswith(_SET_WHILE_RUNNING)]:
+                del attributes[name]
+
+    def begin_backward(self) -> None:
+        self.engine.set_gradient_accumulation_boundary(self.strategy.syncs)
+        self.engine._backward_prologue()
+
+    def end_backward(self) -> None:
+        used = self.reached_anywhere(self.with_gradients())
+        self._epilogue()
+        for at in set(self.trained) - used:
+            self.parameters[at].grad = None
+
+    def _epilogue(self) -> None:
+        self.engine._backward_epilogue()
+        self._pending = True
+
+    def _step(self) -> None:
+        self._run_engine(apply=True)
+
+    def _step_by_hand(self, optimizer: Optimizer) -> None:
+        if len(self.optimizers) > 1:
+            raise StrategyError(
+                "DeepSpeed steps all of a model's optimizers at once. Give each optimizer its own "
+                "module and distributed() call, or let the trainer step."
+            )
+        self.step()  # The user's own call then finds no gradients, and does nothing.
+
+    def _run_engine(self, *, apply: bool) -> None:
+        if self._pending:
+            self._pending, self._applying = False, apply
+            if not self.engine.is_gradient_accumulation_boundary():
+                self.engine.set_gradient_accumulation_boundary(True)
+                self.engine.allreduce_gradients()
+            self.engine.step()
+            self._used = set()
+
+    def _on_relay(self, buffers: list[Tensor]) -> None:
+        if self._applying:
+            super()._step()
+
+
+class Stages1And2(Stage0):
+    """Sharded optimizer state, and at stage 2 sharded gradients."""
+
+    shards_gradients = True
+    lockstep_fix = "Use zero_stage 0, or the ddp strategy."
+
+    def _wrap(self) -> None:
+        shapes = [parameter.shape for parameter in self.originals]
+        super()._wrap()
+        self.lockstep = frozenset(self.trained)
+        for master, weights in self._buffers():
+            # One copy serves both, so changing a weight in place works as it does in plain torch.
+            if master.device == weights.device and master.shape == weights.shape:
+                master.data = weights.data
+        self._slices: dict[int, tuple[Tensor, Tensor, int]] = {}
+        for at in self.trained:
+            buffer, offset, start, count = self._locate(self.originals[at], shapes[at].numel())
+            handle = nn.Parameter(buffer.data[offset : offset + count])
+            mark_shard(handle, self.originals[at], shapes[at], start)
+            self._slices[at] = handle, buffer, offset
+        for optimizer in self.optimizers:
+            rebind(optimizer, {self.originals[at]: held[0] for at, held in self._slices.items()})
+        self._intercept_zero_grad(self.module)
+
+    def _buffers(self) -> list[tuple[Tensor, Tensor]]:
+        """Each flat buffer that the optimizer works on, with the weights that it is copied to."""
+        weights = self.zero.parallel_partitioned_bit16_groups[0][self.strategy.global_rank()]
+        return [(self.zero.single_partition_of_fp32_groups[0], weights)]
+
+    def _locate(self, parameter: Any, elements: int) -> tuple[Tensor, int, int, int]:
+        """This worker's slice: its buffer, its offset there and in the parameter, its length."""
+        buffer, mapping = self.zero.single_partition_of_fp32_groups[0], parameter._hp_mapping
+        if mapping is None:
+            return buffer, 0, elements, 0
+        place = mapping.hp_fragment_address
+        return buffer, int(place.start), int(mapping.lp_fragment_address.start), int(place.numel)
+
+    def end_backward(self) -> None:
+        self._used |= self.reached_anywhere(set())
+        self._epilogue()
+
+    def gradients(self) -> list[Tensor]:
+        if not self._pending:
+            return []
+        if self._config.offload_optimizer:
+            if wait := getattr(self.zero, "_wait_for_offload_copies", None):
+                wait()
+            return [master.grad for master, _ in self._buffers() if master.grad is not None]
+        return [part for parts in self.zero.averaged_gradients.values() for part in parts or ()]
+
+    def _on_relay(self, buffers: list[Tensor]) -> None:
+        if not self._applying:
+            return
+        for at, (handle, buffer, offset) in self._slices.items():
+            if at in self._used and handle.numel() and any(buffer is given for given in buffers):
+                assert buffer.grad is not None
+                handle.grad = buffer.grad[offset : offset + handle.numel()]
+        super()._on_relay(buffers)
+        for handle, _, _ in self._slices.values():
+            handle.grad = None
+
+    def discard(self) -> None:
+        self._run_engine(apply=False)  # Only a step clears ZeRO's gradient buffers.
+        super().discard()
+
+    def _zeroed_by_hand(self) -> None:
+        self._run_engine(apply=False)
+
+    def weights_changed(self) -> None:
+        for at, (handle, _, _) in self._slices.items():
+            self._refresh(piece_of(handle), piece_of(self.originals[at]))
+
+    def _refresh(self, master: Piece, weights: Piece) -> None:
+        fill(master, weights.tensor)
+
+    def release(self, *, gather: bool) -> None:
+        super().release(gather=gather)
+        for parameter in self.originals:
+            parameter.data = (
+                parameter.data.clone()
+            )  # Out of the flat buffer that all of them share.
+
+
+class Stage3(Stages1And2):
+    """Sharded parameters too."""
+
+    def _wrap(self) -> None:
+        shapes = [parameter.shape for parameter in self.originals]
+        super()._wrap()
+        for parameter, shape in zip(self.originals, shapes, strict=True):
+            start, count = self._span(parameter, shape.numel())
+            mark_shard(parameter, parameter, shape, start, _first_elements(count))
+            self.undo.callback(unmark_shard, parameter)
+        # DeepSpeed's hooks are on the container, which is never called.
+        for part in self.parts if self.parts != [self.module] else ():
+            self.undo.enter_context(part.register_forward_pre_hook(self._enter, prepend=True))
+            self.undo.enter_context(part.register_forward_hook(self._leave))
+
+    def _place(self, config: dict[str, Any]) -> None:
+        import deepspeed
+
+        offload = "cpu" if self._config.offload_parameters else None
+        # One parameter at a time, so that the device never holds the whole model.
+        deepspeed.zero.Init(
+            module=self.module, config_dict_or_path=config, remote_device=offload, dtype=torch.float
+        )
+        for owner in self.module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, buffer.to(self.strategy.device()))
+        self.strategy.broadcast_in_place(self.module.buffers())
+
+    def _buffers(self) -> list[tuple[Tensor, Tensor]]:
+        flats = self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat
+        return list(zip(*flats, strict=True))
+
+    def _span(self, parameter: Any, elements: int) -> tuple[int, int]:
+        each = parameter.ds_tensor.numel()
+        start = min(each * self.strategy.global_rank(), elements)
+        return start, min(each, elements - start)
+
+    def _locate(self, parameter: Any, elements: int) -> tuple[Tensor, int, int, int]:
+        group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
+        return (
+            self.zero.fp32_partitioned_groups_flat[group],
+            offset,
+            *self._span(parameter, elements),
+        )
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if module is self.parts[0]:
+            self.zero.parameter_offload.get_param_coordinator().reset_step()
+        self.engine._forward_prologue(args, {})
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.engine._forward_epilogue()
+
+    def settle(self) -> None:
+        self.zero._partition_all_parameters()
+
+    def _refresh(self, master: Piece, weights: Piece) -> None:
+        master.tensor.copy_(weights.tensor)
+
+    def release(self, *, gather: bool) -> None:
+        Stage0.release(self, gather=gather)
+
+
+def _first_elements(count: int) -> Callable[[Any], Tensor]:
+    return lambda parameter: parameter.ds_tensor.detach()[:count]
+
+
+def _keep_only(parameter: Tensor, names: set[str]) -> None:
+    for name in set(vars(parameter)) - names:
+        del vars(parameter)[name]

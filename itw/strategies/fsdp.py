@@ -1,0 +1,175 @@
+"""PyTorch's FSDP2: parameters, gradients and optimizer state are sharded block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from itw.data.batches import tensors_in
+from itw.errors import StrategyError
+from itw.settings import Names
+from itw.strategies import checks
+from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
+from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
+from itw.strategies.pieces import mark_shard, rebind
+from itw.strategies.replica import Replica
+from itw.strategies.watched import WatchedReplica
+
+# Below this, a block's own collectives cost more than its parameters' memory.
+_SMALLEST_BLOCK = 1 << 16
+
+
+class FSDPOptions(StrategyOptions):
+    blocks: Names | None = None
+    """Names or classes of the modules that are gathered one at a time."""
+    reshard_after_forward: bool = True
+
+
+class FSDPStrategy(TorchDistributedStrategy):
+    name = "fsdp"
+    Options = FSDPOptions
+    shards_parameters = True
+    keeps_memory_format = False
+
+    def start_engine(self) -> None:
+        self.job.start_group(self.device())
+
+    def replicate(self, module: nn.Module, optimizers: list[Optimizer], options: Any) -> Replica:
+        checks.require_dense(module, "FSDP")
+        for optimizer in optimizers:
+            checks.require_elementwise(optimizer, "FSDP", also="handles_dtensors")
+        return _ShardedReplica(self, module, optimizers, options)
+
+
+class _ShardedReplica(WatchedReplica):
+    shards_gradients = True
+    lockstep_fix = "Leave that module out of the strategy's `blocks`, or use the ddp strategy."
+    _is_open = False
+
+    def _wrap(self) -> None:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        blocks = self._blocks()
+        index = {original: at for at, original in enumerate(self.originals)}
+        self.lockstep = frozenset(index[p] for block in blocks for p in block.parameters())
+        self._places = {
+            index[parameter]: (owner, name)
+            for owner in self.module.modules()
+            for name, parameter in owner._parameters.items()
+            if parameter is not None
+        }
+        self._unwatched = set(self.trained)
+        self._earlier: set[int] = set()
+        self._mesh = DeviceMesh.from_group(
+            torch.distributed.group.WORLD, self.strategy.device().type
+        )
+        self._holder = Holder(self.module)
+        self._units: list[Any] = [*blocks, self._holder]
+        with changes_recorded(self.module, self.undo):
+            for unit in self._units:
+                self._shard(unit, [index[p] for p in unit.parameters() if p in index])
+            for part in self.parts:
+                part.register_forward_pre_hook(self._opening_hook(), prepend=True)
+        self.strategy.broadcast_in_place(self.module.buffers())
+        self._checked: WeakSet[Optimizer] = WeakSet()
+        self.undo.enter_context(register_optimizer_step_pre_hook(self._refuse_stale_optimizer))
+        for optimizer in self.optimizers:
+            rebind(optimizer, dict(zip(self.originals, self.parameters, strict=True)))
+
+    def _refuse_stale_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer not in self._checked:
+            stale = set(self.originals)
+            if any(p in stale for group in optimizer.param_groups for p in group["params"]):
+                raise StrategyError(
+                    "This optimizer was built before FSDP replaced the parameters, so it trains "
+                    "nothing. Pass it to strategy.distributed(), or build it afterwards."
+                )
+            self._checked.add(optimizer)
+
+    def _blocks(self) -> list[nn.Module]:
+        blocks = find_blocks(self.module, self.options.blocks)
+        if self.options.blocks is None:
+            blocks = [
+                b for b in blocks if sum(p.numel() for p in b.parameters()) >= _SMALLEST_BLOCK
+            ]
+        # Tied weights must sit in one shard group, and inner blocks be sharded before outer ones.
+        chosen = set(owning_their_parameters(self.module, blocks))
+        return [module for module in reversed(list(self.module.modules())) if module in chosen]
+
+    def _shard(self, unit: Any, members: list[int]) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        strategy, shapes = self.strategy, {at: self.originals[at].shape for at in members}
+        for original in map(self.originals.__getitem__, members):
+            # FSDP shards rows, which a scalar does not have.
+            original.data = torch.atleast_1d(original.data).to(strategy.device()).contiguous()
+            strategy.broadcast_in_place([original])
+        reshard = self.options.reshard_after_forward and unit is not self._holder
+        fully_shard(unit, mesh=self._mesh, reshard_after_forward=reshard)
+        # Or workers that use different parameters would send gradients that do not line up.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        unit.register_forward_pre_hook(self._watching_hook(members))
+        for at in members:
+            original, (owner, name) = self.originals[at], self._places[at]
+            rows_each = -(-len(original) // strategy.global_world_size())
+            start = min(rows_each * strategy.global_rank(), len(original)) * original[:1].numel()
+            self.parameters[at] = owner._parameters[name]  # type: ignore[assignment]
+            mark_shard(self.parameters[at], original, shapes[at], start, _elements)
+            original.data = original.data.new_empty(0)
+
+    def _opening_hook(self) -> Callable[..., None]:
+        return lambda module, args: self.open() if module in self.parts else None
+
+    def _watching_hook(self, members: list[int]) -> Callable[..., None]:
+        def watch_gathered(module: nn.Module, args: Any) -> None:
+            # Gradients arrive at the gathered parameters, which exist only from their first use.
+            for at in self._unwatched.intersection(members):
+                owner, name = self._places[at]
+                if (gathered := owner._parameters[name]) is not None and gathered.requires_grad:
+                    self._unwatched.remove(at)
+                    self.watch(at, gathered)
+
+        return watch_gathered
+
+    def open(self) -> None:
+        if not self._is_open:
+            self._is_open = True
+            self._holder(lambda: None)
+
+    def _arm(self, result: Any) -> Any:
+        self._is_open = True
+        self._holder(lambda: tensors_in(result))
+        return super()._arm(result)
+
+    def begin_backward(self) -> None:
+        self._earlier = self.with_gradients()
+
+    def end_backward(self) -> None:
+        self._is_open = False
+        for at in set(self.trained) - self.reached_anywhere(self._earlier):
+            self.parameters[at].grad = None
+
+    def gradients(self) -> list[Tensor]:
+        return [_elements(p.grad) for p in self.parameters if p.grad is not None]
+
+    def _step(self) -> None:
+        self.settle()
+        super()._step()
+
+    def _step_by_hand(self, optimizer: Optimizer) -> None:
+        self.settle()
+
+    def settle(self) -> None:
+        self._is_open = False
+        for unit in self._units:
+            unit.reshard()
+
+
+def _elements(tensor: Any) -> Tensor:
+    return tensor._local_tensor.detach().view(-1)

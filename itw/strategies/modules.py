@@ -1,0 +1,117 @@
+"""Helpers on modules that several engines need."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from itw.errors import ConfigurationError
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+class Holder(nn.Module):
+    """What an engine wraps in place of the user's modules.
+
+    Passing a result through it tells the engine that a backward pass may follow. The user keeps
+    their own module, and may call it, or any part of it, any number of times before that.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, result: Callable[[], Any]) -> Any:
+        # A function, because engines treat tensor arguments as the model's inputs.
+        return result()
+
+
+def callable_parts(module: nn.Module) -> list[nn.Module]:
+    """The module itself, or the members of a container that has no forward of its own."""
+    if type(module) in (nn.ModuleList, nn.ModuleDict):
+        return [part for child in module.children() for part in callable_parts(child)]
+    return [module]
+
+
+def find_blocks(root: nn.Module, patterns: Sequence[str] | None = None) -> list[nn.Module]:
+    """The modules whose name or class matches; by default, the outermost members of lists."""
+    if patterns is None:
+        return list(dict.fromkeys(b for part in callable_parts(root) for b in _members(part)))
+    found: dict[nn.Module, None] = {}
+    for pattern in patterns:
+        matches = [
+            module
+            for part in callable_parts(root)
+            for name, module in part.named_modules()
+            if name and not isinstance(module, _CONTAINERS)
+            if type(module).__name__ == pattern or _matches(name, pattern)
+        ]
+        if not matches:
+            classes = sorted({type(module).__name__ for module in root.modules()})
+            raise ConfigurationError(
+                f"{pattern!r} matches no module. Give a module's name, such as 'layers.*', or "
+                f"one of these classes: {', '.join(classes)}."
+            )
+        found |= dict.fromkeys(matches)
+    return list(found)
+
+
+def owning_their_parameters(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """The blocks that share no parameter with the rest of the model."""
+    uses = Counter(map(id, (p for _, p in root.named_parameters(remove_duplicate=False))))
+
+    def owns(block: nn.Module) -> bool:
+        own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
+        return all(uses[key] == count for key, count in own.items())
+
+    return [block for block in blocks if owns(block)]
+
+
+@contextlib.contextmanager
+def changes_recorded(root: nn.Module, undo: contextlib.ExitStack) -> Iterator[None]:
+    """Have `undo` take back the classes, attributes, hooks and parameters swapped in inside."""
+    before = [(m, type(m), _marks(m), dict(m._parameters)) for m in root.modules()]
+    yield
+    for module, kind, marks, parameters in before:
+        undo.callback(_restore, module, kind, _marks(module) - marks, parameters)
+
+
+def _marks(module: nn.Module) -> set[tuple[str, Any]]:
+    marks: set[tuple[str, Any]] = {(name, None) for name in vars(module)}
+    for name, hooks in vars(module).items():
+        if isinstance(name, str) and "_hooks" in name and isinstance(hooks, dict):
+            marks |= {(name, key) for key in hooks}
+    return marks
+
+
+def _restore(
+    module: nn.Module, kind: type, added: set[tuple[str, Any]], parameters: dict[str, Any]
+) -> None:
+    module.__class__ = kind
+    attributes = vars(module)
+    attributes["_parameters"] = parameters
+    for name, hook in added:
+        if hook is None:
+            attributes.pop(name, None)
+        else:
+            attributes.get(name, {}).pop(hook, None)
+
+
+def _members(module: nn.Module) -> Iterator[nn.Module]:
+    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        if listed and not isinstance(child, _CONTAINERS) and any(True for _ in child.parameters()):
+            yield child
+        else:
+            yield from _members(child)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    # A star stays within one level, so that `layers.*` means the layers and not their insides.
+    names, patterns = name.split("."), pattern.split(".")
+    return len(names) == len(patterns) and all(map(fnmatch.fnmatchcase, names, patterns))

@@ -1,0 +1,87 @@
+"""Which part of a whole tensor this worker holds, told the same way for every engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+# State that torch's optimizers keep once per parameter, whatever the parameter's shape.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+class Piece(NamedTuple):
+    """A whole tensor, or a flat run of its elements in row-major order. Shares the storage."""
+
+    tensor: Tensor
+    shape: torch.Size
+    start: int | None = None
+    """None if the tensor is whole, and so the same on every worker."""
+
+
+class _Shard(NamedTuple):
+    original: Tensor
+    shape: torch.Size
+    start: int
+    local: Callable[[Tensor], Tensor]
+
+
+_shards = WeakIdKeyDictionary()
+
+
+def mark_shard(
+    tensor: Tensor,
+    original: Tensor,
+    shape: torch.Size,
+    start: int,
+    local: Callable[[Tensor], Tensor] = Tensor.detach,
+) -> None:
+    """Record that `tensor` stands for part of `original`; `local` gives its elements."""
+    _shards[tensor] = _Shard(original, shape, start, local)
+
+
+def unmark_shard(tensor: Tensor) -> None:
+    _shards.pop(tensor, None)
+
+
+def original_of(tensor: Tensor) -> Tensor:
+    """The user's parameter that `tensor` stands for."""
+    return _shards[tensor].original if tensor in _shards else tensor
+
+
+def piece_of(tensor: Tensor, like: Tensor | None = None) -> Piece:
+    """Locate a parameter or buffer, or an optimizer state that is laid out `like` a parameter."""
+    shard = _shards.get(tensor if like is None else like)
+    if shard is None:
+        return Piece(tensor.detach(), tensor.shape)
+    return Piece(shard.local(tensor), shard.shape, shard.start)
+
+
+def follows_parameter(key: str, value: Any, shape: torch.Size) -> bool:
+    """Whether an optimizer state has one element for each of its parameter's."""
+    return isinstance(value, Tensor) and value.shape == shape and key not in _COUNTERS
+
+
+def fill(piece: Piece, whole: Tensor) -> None:
+    if piece.start is not None:
+        whole = whole.reshape(-1)[piece.start : piece.start + piece.tensor.numel()]
+    piece.tensor.copy_(whole)
+
+
+def rebind(optimizer: Optimizer, handles: Mapping[Tensor, Tensor]) -> None:
+    """Point an optimizer at the tensors that stand for its parameters, cutting its state to fit."""
+    for group in optimizer.param_groups:
+        for place, old in enumerate(group["params"]):
+            new = group["params"][place] = handles.get(old, old)
+            state = optimizer.state.pop(old, None)
+            if not state or not new.numel():
+                continue
+            for key, value in state.items():
+                if follows_parameter(key, value, piece_of(new).shape):
+                    state[key] = torch.empty_like(new)
+                    fill(piece_of(state[key], like=new), value)
+            optimizer.state[new] = state

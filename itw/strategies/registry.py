@@ -1,0 +1,77 @@
+"""Turn a name, a mapping, a preset file or an instance into a strategy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from itw.errors import ConfigurationError, unknown_name
+from itw.files import read_mapping
+
+if TYPE_CHECKING:
+    from itw.strategies.base import TorchDistributedStrategy
+
+_GROUP = "itw.strategies"
+_PRESET_ENDINGS = (".yaml", ".yml", ".json")
+_FILE_OPTIONS = ("config", "config_file")
+_BUILT_IN = {
+    "none": "single:NonDistributedStrategy",
+    "ddp": "ddp:TorchDDPStrategy",
+    "deepspeed": "deepspeed:DeepSpeedStrategy",
+    "horovod": "horovod:HorovodStrategy",
+    "fsdp": "fsdp:FSDPStrategy",
+    "accelerate": "accelerate:AccelerateStrategy",
+}
+BUILT_IN_NAMES = tuple(_BUILT_IN)
+
+
+def get_strategy(strategy: Any = "ddp") -> TorchDistributedStrategy:
+    from itw.strategies.base import TorchDistributedStrategy
+
+    if isinstance(strategy, TorchDistributedStrategy):
+        return strategy
+    options = as_mapping(strategy)
+    try:
+        return _entry(options.pop("name")).load()(**options)
+    except ConfigurationError as error:
+        if _is_preset(strategy):
+            raise type(error)(f"{strategy}: {error}") from None
+        raise
+
+
+def as_mapping(strategy: Any) -> dict[str, Any]:
+    """The `{"name": ..., **options}` form of a strategy, with a checked name. Loads no engine."""
+    if hasattr(strategy, "describe"):
+        return dict(strategy.describe())
+    if _is_preset(strategy):
+        options = read_mapping(strategy)
+        for key in _FILE_OPTIONS:
+            if isinstance(options.get(key), str):
+                options[key] = str(Path(strategy).parent / options[key])
+    elif isinstance(strategy, Mapping):
+        options = dict(strategy)
+    else:
+        options = {"name": "none" if strategy is None else strategy}
+    if "name" not in options:
+        where = f"{strategy} " if _is_preset(strategy) else "A strategy mapping "
+        raise ConfigurationError(f"{where}needs a name: one of {', '.join(_BUILT_IN)}.")
+    return options | {"name": _entry(options["name"]).name}
+
+
+def _is_preset(strategy: Any) -> bool:
+    if isinstance(strategy, str):
+        return strategy.lower().endswith(_PRESET_ENDINGS) or os.sep in strategy
+    return isinstance(strategy, os.PathLike)
+
+
+def _entry(name: Any) -> EntryPoint:
+    wanted = str(name).strip().lower()
+    if wanted in _BUILT_IN:
+        return EntryPoint(wanted, f"itw.strategies.{_BUILT_IN[wanted]}", _GROUP)
+    others = {entry.name.lower(): entry for entry in entry_points(group=_GROUP)}
+    if wanted not in others:
+        raise unknown_name("strategy", name, {*_BUILT_IN, *others})
+    return others[wanted]

@@ -1,0 +1,207 @@
+"""One worker's copy, or shard, of a model and its optimizers: what an engine implements."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from itw.data.batches import tensors_in
+from itw.errors import StrategyError, UnsupportedError
+from itw.strategies.modules import callable_parts
+from itw.strategies.pieces import piece_of
+
+if TYPE_CHECKING:
+    from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
+
+
+class Replica:
+    """As it stands it serves one undistributed process. An engine overrides what it changes."""
+
+    shards_gradients = False
+
+    def __init__(
+        self,
+        strategy: TorchDistributedStrategy,
+        module: nn.Module,
+        optimizers: list[Optimizer],
+        options: StrategyOptions,
+    ) -> None:
+        self.strategy, self.module, self.optimizers = strategy, module, optimizers
+        self.options: Any = options
+        self.parts = callable_parts(module)
+        self.names = [name for name, _ in module.named_parameters()]
+        self.originals = list(module.parameters())
+        self.parameters: list[Tensor] = list(self.originals)
+        """What the module holds in place of each original."""
+        self.trained = [
+            at for at, parameter in enumerate(self.originals) if parameter.requires_grad
+        ]
+        self._frozen = sorted(set(range(len(self.names))) - set(self.trained))
+        self.undo = contextlib.ExitStack()
+        self._armed = self._stepping = False
+
+    def start(self) -> None:
+        """Hand the module to the engine, with the main worker's weights."""
+        self._wrap()
+        for part in self.parts:
+            self.undo.enter_context(part.register_forward_hook(self._forward_hook()))
+        for optimizer in self.optimizers:
+            self.undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._intercept_zero_grad(optimizer)
+
+    def _wrap(self) -> None:
+        self.strategy.place(self.module)
+        for optimizer in self.optimizers:
+            if optimizer.state:
+                optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the device.
+
+    def holds(self, module: nn.Module) -> bool:
+        """Whether some of `module`'s parameters are this replica's."""
+        inside = {part for part in module.modules() if part._parameters}
+        return not inside.isdisjoint(self.module.modules())
+
+    def open(self) -> None:
+        """A micro-batch is about to use the module."""
+
+    def arm(self, result: Any) -> Any:
+        """A backward pass may start from `result`. Returns what to use in its place."""
+        self._armed = True
+        return self._arm(result)
+
+    def _arm(self, result: Any) -> Any:
+        return result
+
+    def check_reduced(self) -> None:
+        """Raise if the backward pass left the workers' gradients apart."""
+
+    def gradients(self) -> list[Tensor]:
+        """The averaged gradients, or this worker's shards of them. They may be scaled in place."""
+        found = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    gradient = parameter.grad = gradient.coalesce()
+                found.append(gradient._values() if gradient.is_sparse else gradient)
+        return found
+
+    def step(self) -> None:
+        """Apply the gradients, then drop them."""
+        self._stepping = True
+        try:
+            self._step()
+        finally:
+            self._stepping = False
+        self.discard()
+
+    def _step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def discard(self) -> None:
+        """Drop the gradients."""
+        self._armed = False
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def settle(self) -> None:
+        """Put gathered parameters away, so that the pieces are the only copy of the weights."""
+
+    def weights_changed(self) -> None:
+        """The pieces were written to from outside."""
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Let gradients pass through the module without reaching its parameters."""
+
+        def require_grad(wanted: bool) -> None:
+            self.settle()
+            for at in self.trained:
+                self.parameters[at].requires_grad_(wanted)
+
+        require_grad(False)
+        try:
+            yield
+        finally:
+            require_grad(True)
+
+    def release(self, *, gather: bool) -> None:
+        """Give the user's module back. Sharded weights are whole again only with `gather`."""
+        pieces = [piece_of(parameter) for parameter in self.parameters]
+        wholes: dict[int, Tensor] = {}
+        for at, piece in enumerate(pieces):
+            if gather and piece.start is not None:
+                local = piece.tensor.to(self.strategy.device())
+                wholes[at] = self.strategy.all_gather(local).view(piece.shape)
+        self.undo.close()
+        for at, original in enumerate(self.originals):
+            original.grad = None
+            if at in wholes:
+                original.data = wholes[at]
+
+    def refuse_late_unfreezing(self) -> None:
+        for at in self._frozen:
+            if self.parameters[at].requires_grad and type(self) is not Replica:
+                raise UnsupportedError(
+                    f"{self.names[at]} was unfrozen after the model was distributed, so the engine "
+                    "does not average its gradient. Start it trainable with a learning rate of 0, "
+                    "or train in two runs."
+                )
+
+    def _forward_hook(self) -> Callable[..., Any]:
+        # A closure rather than a method, so that a deep copy of the module leaves the engine out.
+        def after_forward(module: nn.Module, args: Any, output: Any) -> Any:
+            mine = self.strategy.arms_in_forward and any(module is part for part in self.parts)
+            if (
+                mine
+                and torch.is_grad_enabled()
+                and any(t.requires_grad for t in tensors_in(output))
+            ):
+                self.strategy.weigh_leaves(output)
+                return self.arm(output)
+            return None
+
+        return after_forward
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._stepping:
+            return
+        self.check_reduced()
+        self.refuse_late_unfreezing()
+        unreduced = not self._armed and type(self) is not Replica
+        if unreduced and any(parameter.grad is not None for parameter in self.parameters):
+            raise StrategyError(
+                "These gradients were not averaged over the workers, because the loss did not come "
+                "from calling the model itself. Call strategy.backward(loss), not loss.backward()."
+            )
+        self.strategy.on_manual_step(self)
+        self._step_by_hand(optimizer)
+
+    def _step_by_hand(self, optimizer: Optimizer) -> None:
+        """The user called `optimizer.step()`, which runs next."""
+
+    def _intercept_zero_grad(self, owner: Any) -> None:
+        users_call = owner.zero_grad
+
+        def zero_grad(*args: Any, **kwargs: Any) -> None:
+            self.strategy.on_manual_zero_grad()
+            self._zeroed_by_hand()
+            users_call(*args, **kwargs)
+
+        owner.zero_grad = zero_grad
+        self.undo.callback(vars(owner).pop, "zero_grad", None)
+
+    def _zeroed_by_hand(self) -> None:
+        """The user called `zero_grad()`, which runs next."""
+
+
+def unused_parameters_error(names: list[str], rank: int) -> UnsupportedError:
+    shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return UnsupportedError(
+        f"On worker {rank} the loss does not depend on {shown}. Set find_unused_parameters: true, "
+        "or freeze what is never used."
+    )

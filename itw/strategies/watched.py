@@ -1,0 +1,83 @@
+"""A replica for engines that must be told when a backward pass begins and ends."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itw.data.batches import tensors_in
+from itw.errors import UnsupportedError
+from itw.strategies.replica import Replica, unused_parameters_error
+
+
+class WatchedReplica(Replica):
+    """Also learns which parameters each pass reaches.
+
+    Engines give an unreached parameter a zero gradient, which weight decay and momentum would act
+    on; plain PyTorch leaves it alone. And some mix up gradients when workers reach different ones.
+    """
+
+    lockstep: frozenset[int] = frozenset()
+    """Parameters that every worker must use, or none."""
+    lockstep_fix = ""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._in_backward = False
+        self._reached: set[int] = set()
+
+    def watch(self, at: int, parameter: Tensor) -> None:
+        hook = partial(self._on_gradient, at)
+        self.undo.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+
+    def begin_backward(self) -> None:
+        """Runs inside the pass, before any gradient of this replica exists."""
+
+    def end_backward(self) -> None:
+        """Runs inside the pass, after the last gradient."""
+
+    def reached_anywhere(self, earlier: set[int]) -> set[int]:
+        """The parameters that this pass reached, or that are in `earlier`, on any worker."""
+        strategy = self.strategy
+        if not self.options.find_unused_parameters and strategy.is_distributed:
+            wanted = (at for at in self.trained if self.parameters[at].requires_grad)
+            missing = [self.names[at] for at in wanted if at not in self._reached]
+            if missing and self._reached:
+                raise unused_parameters_error(missing, strategy.global_rank())
+            return self._reached | earlier
+        counts = torch.zeros(2, len(self.names), dtype=torch.int32)
+        counts[0, sorted(self._reached)] = 1
+        counts[1, sorted(earlier)] = 1
+        now, before = strategy.sum_in_place(counts).tolist()
+        for at in self.lockstep:
+            if 0 < now[at] < strategy.global_world_size():
+                raise UnsupportedError(
+                    f"Only some workers use {self.names[at]}, which find_unused_parameters cannot "
+                    f"cover under {strategy.name}. {self.lockstep_fix}"
+                )
+        return {at for at in self.trained if now[at] or before[at]}
+
+    def with_gradients(self) -> set[int]:
+        return {at for at in self.trained if self.parameters[at].grad is not None}
+
+    def _arm(self, result: Any) -> Any:
+        for tensor in tensors_in(result):
+            if tensor.requires_grad:
+                tensor.register_hook(self._on_first_gradient)
+        return result
+
+    def _on_first_gradient(self, gradient: Tensor) -> None:
+        if not self._in_backward:
+            self._in_backward, self._reached = True, set()
+            self.begin_backward()
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_last_gradient)
+
+    def _on_gradient(self, at: int, parameter: Tensor) -> None:
+        self._reached.add(at)
+
+    def _on_last_gradient(self) -> None:
+        self._in_backward = False
+        self.end_backward()

@@ -1,0 +1,54 @@
+"""What any one worker may ask of the run, and the one collective through which all learn of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from itw.cluster.signals import Interruptions
+from itw.strategies.collectives import Collectives
+
+
+class Control:
+    def __init__(self, peers: Collectives) -> None:
+        self._peers = peers
+        self._asked: list[tuple[str, Any]] = []
+        self.interruptions: Interruptions | None = None
+        self.agreed: dict[str, list[Any]] = {}
+        """Requests that every worker knows of, each with the details that its askers gave."""
+
+    def ask(self, what: str, detail: Any = None) -> None:
+        self._asked.append((what, detail))
+
+    def exchange(self, numbers: Sequence[float] = (), *, listen: bool = True) -> list[float]:
+        """Sum `numbers` over the workers. Requests ride along as one flag, and rarely cost more.
+
+        Without `listen`, a signal or the time limit is left for the next exchange.
+        """
+        listening = listen and not self.interrupted and self.interruptions
+        if listening and (reason := listening.reason()):
+            self.ask("interrupt", reason)
+        totals = [float(len(self._asked)), *numbers]
+        if self._peers.is_distributed:
+            totals = self._peers.sum_in_place(torch.tensor(totals, dtype=torch.float64)).tolist()
+        self.hear(totals[0])
+        return totals[1:]
+
+    def hear(self, requests: float) -> None:
+        if requests:
+            asked, self._asked = self._asked, []
+            for what, detail in (pair for own in self._peers.allgather_obj(asked) for pair in own):
+                self.agreed.setdefault(what, []).append(detail)
+
+    def take(self, what: str) -> list[Any]:
+        return self.agreed.pop(what, [])
+
+    @property
+    def interrupted(self) -> str | None:
+        return self.agreed["interrupt"][0] if "interrupt" in self.agreed else None
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.interrupted or (self.agreed["stop"][0] if "stop" in self.agreed else None)

@@ -1,0 +1,151 @@
+"""Settings that change how modules compute. Each is undone when the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from itw.config import TrainingConfiguration
+from itw.errors import ConfigurationError, UnsupportedError
+from itw.strategies.base import TorchDistributedStrategy
+from itw.strategies.modules import callable_parts, find_blocks
+from itw.trainers.batchnorm import synchronised_forward
+from itw.trainers.buffers import Buffers
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def apply_features(
+    module: nn.Module,
+    config: TrainingConfiguration,
+    strategy: TorchDistributedStrategy,
+    undo: contextlib.ExitStack,
+) -> None:
+    _master_weights(module, config.precision, undo)
+    if config.channels_last and strategy.keeps_memory_format:
+        _channels_last(module, undo)
+    for layer in module.modules() if strategy.is_distributed else ():
+        asked = config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
+        if asked and isinstance(layer, _BatchNorm):
+            _synchronise(layer, strategy, undo)
+    if patterns := config.activation_checkpointing:
+        blocks = find_blocks(module, None if patterns is True else patterns)
+        if not blocks:
+            raise ConfigurationError(
+                "activation_checkpointing found no ModuleList or Sequential of blocks. Give it the "
+                "names or classes of the modules to recompute."
+            )
+        for block in blocks:
+            _replace_forward(block, _recomputing(_forward_of(block)), undo)
+    if config.compile:
+        options = {} if config.compile is True else config.compile
+        for part in callable_parts(module):
+            _replace_forward(part, torch.compile(_forward_of(part), **options), undo)
+
+
+def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    if precision == "fp32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, HALF_TYPES[precision])
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
+def _master_weights(module: nn.Module, precision: str, undo: contextlib.ExitStack) -> None:
+    """Small updates vanish in 16-bit weights, so those are trained in fp32 and cast back."""
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        if tensor.dtype in HALF_TYPES.values() and precision != "fp32":
+            undo.callback(_convert, tensor, dtype=tensor.dtype)
+            _convert(tensor, dtype=torch.float32)
+        elif tensor.dtype in HALF_TYPES.values() and tensor.requires_grad:
+            raise UnsupportedError(
+                f"{name} is {tensor.dtype}, but precision is fp32. Set precision to bf16 or fp16, "
+                "which keeps fp32 master weights, or call model.float()."
+            )
+
+
+def _channels_last(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    for parameter in module.parameters():
+        if parameter.ndim == 4 and parameter.is_contiguous():
+            undo.callback(_convert, parameter, memory_format=torch.contiguous_format)
+            _convert(parameter, memory_format=torch.channels_last)
+
+
+def _convert(tensor: torch.Tensor, **to: Any) -> None:
+    if tensor.numel():
+        tensor.data = tensor.data.to(**to)
+
+
+def _synchronise(layer: _BatchNorm, strategy: Any, undo: contextlib.ExitStack) -> None:
+    if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        raise UnsupportedError(
+            f"sync_batchnorm would replace {type(layer).__name__}'s own forward. Make it a module "
+            "that holds a plain BatchNorm."
+        )
+
+    @torch.compiler.disable
+    def forward(layer: _BatchNorm, inputs: torch.Tensor) -> torch.Tensor:
+        return synchronised_forward(layer, strategy, inputs)
+
+    _replace_forward(layer, forward, undo)
+
+
+def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def recomputing_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(block, *args, **kwargs)
+        options = {} if torch.compiler.is_compiling() else {"context_fn": partial(_contexts, block)}
+        return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False, **options)
+
+    return recomputing_forward
+
+
+def _contexts(block: nn.Module) -> tuple[Any, Any]:
+    return contextlib.nullcontext(), _BuffersKept([block])
+
+
+class _BuffersKept(Buffers):
+    """Around a recomputation, which must not count its batch in running statistics again."""
+
+    def __enter__(self) -> None:
+        self.remember()
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
+
+
+def _forward_of(module: nn.Module) -> Callable[..., Any]:
+    forward = module.forward
+    if isinstance(forward, MethodType):
+        return forward.__func__
+    return lambda _, *args, **kwargs: forward(*args, **kwargs)
+
+
+def _replace_forward(module: nn.Module, forward: Any, undo: contextlib.ExitStack) -> None:
+    attributes = vars(module)
+    if "forward" in attributes:
+        undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward", None)
+    # A bound method, so that a deep copy of the module computes with its own weights.
+    attributes["forward"] = MethodType(forward, module)

@@ -1,0 +1,78 @@
+"""Hand the trainer's modules and optimizers to the strategy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import nn
+from torch.optim import Optimizer
+
+from itw.checkpoint.inventory import Inventory
+from itw.errors import ConfigurationError
+from itw.strategies import checks
+from itw.trainers.features import apply_features
+
+if TYPE_CHECKING:
+    from itw.trainers.run import Run
+
+
+def before_wrap(run: Run, module: nn.Module, optimizers: list[Optimizer]) -> None:
+    """Called by the strategy, also when the user's own code distributes a module."""
+    stepped = {p for optimizer in optimizers for p in _parameters(optimizer)}
+    for parameter in module.parameters() if optimizers else ():
+        if parameter.requires_grad and parameter not in stepped:
+            # Its gradient would be computed, averaged and clipped along, for nothing.
+            parameter.requires_grad_(False)
+            run.module_changes.callback(parameter.requires_grad_, True)
+    apply_features(module, run.config, run.strategy, run.module_changes)
+
+
+def distribute(run: Run, inventory: Inventory) -> None:
+    """Modules that share an optimizer or a parameter are distributed together."""
+    strategy = run.strategy
+    inventory.optimized()
+    wrapped = [optimizer for replica in strategy.replicas for optimizer in replica.optimizers]
+    modules = {n: m for n, m in inventory.outermost().items() if not strategy.replica_of(m)}
+    optimizers = {n: o for n, o in inventory.optimizers.items() if o not in wrapped}
+    holdings = {name: set(module.parameters()) for name, module in modules.items()}
+    for name, optimizer in optimizers.items():
+        if not set(_parameters(optimizer)) <= set().union(*holdings.values()):
+            raise ConfigurationError(
+                f"{name} trains a module that was distributed without it. Pass it to "
+                "strategy.distributed() too, or leave that call to the trainer."
+            )
+    holdings |= {name: set(_parameters(optimizer)) for name, optimizer in optimizers.items()}
+    for names in _connected(holdings):
+        members = {name: modules[name] for name in names if name in modules}
+        if steppers := [optimizers[name] for name in names if name in optimizers]:
+            strategy.distributed(_as_one(members), steppers)
+            continue
+        for name, module in members.items():
+            checks.require_same_model(module, strategy)
+            strategy.place(module)
+            if run.trainer.train_dataloader and any(p.requires_grad for p in module.parameters()):
+                run.tell(f"No optimizer holds {name}'s parameters, so it is not trained.")
+
+
+def _as_one(members: dict[str, nn.Module]) -> nn.Module:
+    if len(members) == 1:
+        return next(iter(members.values()))
+    together = nn.ModuleDict()
+    # Directly, since a trainer's attribute may have a name that ModuleDict would refuse.
+    together._modules.update(members)
+    return together
+
+
+def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _connected(holdings: dict[str, set[nn.Parameter]]) -> list[list[str]]:
+    """Group the names whose sets overlap, keeping their order."""
+    groups: list[list[str]] = []
+    for name, held in holdings.items():
+        touching = [g for g in groups if any(not held.isdisjoint(holdings[other]) for other in g)]
+        joined = {name, *(other for group in touching for other in group)}
+        groups = [group for group in groups if group not in touching]
+        groups.append([other for other in holdings if other in joined])
+    return sorted(groups, key=lambda group: list(holdings).index(group[0]))

@@ -1,0 +1,2 @@
+# Accelerate, which follows `accelerate launch` or a config_file.
+name: accelerate

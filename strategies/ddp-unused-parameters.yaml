@@ -1,0 +1,3 @@
+# For models in which some parameters sit out some updates.
+name: ddp
+find_unused_parameters: true

@@ -1,0 +1,3 @@
+# DeepSpeed's all-reduce, with nothing sharded.
+name: deepspeed
+zero_stage: 0

@@ -1,0 +1,3 @@
+# Shards the optimizer state.
+name: deepspeed
+zero_stage: 1

@@ -1,0 +1,3 @@
+# Shards the optimizer state and the gradients.
+name: deepspeed
+zero_stage: 2

@@ -1,0 +1,2 @@
+# Shards parameters, gradients and optimizer state, block by block.
+name: fsdp

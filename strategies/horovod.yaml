@@ -1,0 +1,2 @@
+# Horovod's all-reduce.
+name: horovod
