@@ -11,7 +11,8 @@ from itw.config import OptimizerSettings, torch_optimizers
 from itw.errors import ConfigurationError, UnsupportedError
 from itw.optim.lars import LARS
 
-_FUSED = (optim.SGD, optim.Adam, optim.AdamW)
+# Fused SGD handles neither sharded tensors nor a parameter that joins late.
+_FUSED = (optim.Adam, optim.AdamW)
 _ARGUMENTS = {
     "optim_lr": "lr",
     "optim_momentum": "momentum",

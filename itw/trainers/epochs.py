@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +51,7 @@ class Epochs:
             if control.take("skip"):
                 update.skipped = True
             else:
+                run.stopwatch.lap("other")
                 yield update
                 if not update.applied:
                     raise StrategyError(
@@ -94,13 +94,11 @@ class Epochs:
             if not module.training:
                 module.train()
         shares = loader.shares(cursor.epoch, cursor.position, cursor.done)
-        while True:
-            asked = time.perf_counter()
-            share = next(shares, None)
-            run.reporter.data_wait += time.perf_counter() - asked
-            if share is None:
-                return
+        run.stopwatch.restart()
+        for share in shares:
+            run.stopwatch.lap("data")
             yield share
+            run.stopwatch.lap("other")
 
     def leave_updates(self) -> None:
         """Wind the update loop up, also if the user's code broke out of it."""

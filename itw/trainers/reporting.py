@@ -29,7 +29,7 @@ class Reporter:
         self._shows = run.config.progress and run.strategy.is_main_worker
         self._bar: Any = None
         self.is_open = False
-        self.data_wait = 0.0
+        self._earlier_wait = 0.0
         self._samples, self._began, self._ended = 0, 0.0, 0.0
         self._next_display = 0.0
 
@@ -72,7 +72,8 @@ class Reporter:
         run.logger_state = self._logger.state_dict()
 
     def start_training(self, length: int | None) -> None:
-        self._length, self._samples, self.data_wait = length, 0, 0.0
+        self._length, self._samples = length, 0
+        self._earlier_wait = self._run.stopwatch.seconds["data"]
         self._began = self._ended = time.perf_counter()
         self._next_display = self._began + _PLAIN_LINE_SECONDS
         if self._shows and (sys.stdout.isatty() or "ipykernel" in sys.modules):
@@ -112,7 +113,8 @@ class Reporter:
         if not self._samples:
             return {}
         speed = self._samples / (self._ended - self._began)
-        return {"samples_per_second": speed, "data_wait_seconds": self.data_wait}
+        wait = self._run.stopwatch.seconds["data"] - self._earlier_wait
+        return {"samples_per_second": speed, "data_wait_seconds": wait}
 
     def show_row(self, row: dict[str, Any], timings: dict[str, float], title: str = "") -> None:
         cursor = self._run.cursor

@@ -32,9 +32,11 @@ from itw.trainers.evaluation import Evaluation
 from itw.trainers.figures import Tally
 from itw.trainers.guard import Guard
 from itw.trainers.history import Cursor
+from itw.trainers.profiling import Profiler
 from itw.trainers.reporting import Reporter
 from itw.trainers.saving import Saver
 from itw.trainers.steps import Step
+from itw.trainers.timing import Stopwatch
 from itw.trainers.updates import Update
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class Run:
         self.trainer, self.config, self.strategy = trainer, trainer.config, trainer.strategy
         self.cursor, self.control = Cursor(), Control(self.strategy)
         self.epochs = Epochs(self)
+        self.stopwatch = Stopwatch()
         self.seed = 0
         self.is_live = self.is_ready = False
         self.replicas: list[Replica] = []
@@ -210,7 +213,10 @@ class Run:
         trainer, strategy = self.trainer, self.strategy
         strategy.complete(self.config)
         self.guard = Guard(self)
-        self.hooks = Hooks(trainer, trainer.callbacks)
+        profilers = [Profiler(self.config.profile)] if self.config.profile else []
+        for profiler in profilers:
+            self.module_changes.callback(profiler.close)
+        self.hooks = Hooks(trainer, [*trainer.callbacks, *profilers])
         self.train_tally = Tally(trainer.metrics, self.device)
         checkpoint = self.saver.find(trainer.resume, trainer.continues_job)
         saved = checkpoint.value(checkpoint.manifest["run"]) if checkpoint else {}

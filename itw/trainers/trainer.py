@@ -23,6 +23,7 @@ from itw.trainers.callbacks import Callback
 from itw.trainers.evaluation import Evaluation
 from itw.trainers.overrides import Overrides
 from itw.trainers.run import Run
+from itw.trainers.timing import Stopwatch
 from itw.trainers.updates import Update
 
 if TYPE_CHECKING:
@@ -206,8 +207,10 @@ class TorchTrainer:
         run.step.has_backward = True
         if run.step.loss is None:
             run.step.loss = loss.detach()
+        run.stopwatch.lap("forward")
         with losses.without_autocast(run.device):
             self.strategy.backward(loss, run.training)
+        run.stopwatch.lap("backward")
 
     def record(self, result: Any) -> StepResult:
         """Count a step's loss and figures. Only a loop of your own needs to call it."""
@@ -339,6 +342,11 @@ class TorchTrainer:
     def interrupted(self) -> bool:
         """Whether a signal or the time limit ended the run before it was done."""
         return bool(self._run and self._run.control.interrupted)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """This worker's training time so far: data, forward, backward, exchange, optimizer, other."""
+        return dict((self._run.stopwatch if self._run else Stopwatch()).seconds)
 
     @property
     def run_folder(self) -> Path | None:

@@ -54,6 +54,7 @@ class Update:
         expected = self._expected_weight(name, work)
         # The engines average over workers, so the worker count goes back in.
         unit = strategy.global_world_size() * run.guard.loss_scale / expected
+        run.stopwatch.lap("exchange")
         run.training, self.stepped_by_hand = replicas, False
         run.buffers.remember()
         for self.turn, step in enumerate(work):
@@ -82,7 +83,9 @@ class Update:
     ) -> None:
         run, cursor = self._run, self._run.cursor
         local = [] if self.stepped_by_hand else [g for r in replicas for g in r.gradients()]
+        run.stopwatch.lap("forward")
         verdict = run.guard.judge(replicas, local, work)
+        run.stopwatch.lap("exchange")
         if verdict.accepted:
             correction = expected / verdict.weight / verdict.loss_scale
             norm = verdict.norm * correction
@@ -96,6 +99,7 @@ class Update:
                 replica.step()
             else:
                 replica.discard()
+        run.stopwatch.lap("optimizer")
         self.skipped |= not verdict.accepted
         self.applied = True
 
