@@ -128,7 +128,7 @@ except (ValueError, TypeError):
 if strategy:
     overrides["strategy"] = strategy
 if int(restarts):
-    overrides["resume"] = "auto"
+    overrides["continue_job"] = True
 print(json.dumps(overrides))' "$1" "${SLURM_RESTART_COUNT:-0}") || exit
     export ITW_OVERRIDES
     itw_say "Trainer overrides: $ITW_OVERRIDES"

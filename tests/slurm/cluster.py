@@ -47,6 +47,11 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 GRES_CONF = "Name=gpu File=/dev/full\nName=gpu File=/dev/zero\n"
 
 
+def mac(host):
+    """Fixed, or a cut link and a reboot would leave the other hosts with stale ARP entries."""
+    return f"02:00:00:00:00:{ADDRESSES[host].split('.')[-1]:0>2}"
+
+
 def wait_until(condition, describe, timeout):
     deadline = time.monotonic() + timeout
     while not condition():
@@ -70,7 +75,7 @@ class Cluster:
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         self.hosts["login"] = Host("login", folder / "hosts")
-        self.run("ip", "link", "add", "switch", "up", "type", "bridge")
+        self.run("ip", "link", "add", "switch", "address", mac("login"), "up", "type", "bridge")
         self.run("ip", "address", "add", f"{ADDRESSES['login']}/24", "dev", "switch")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "log", "pid", "seed")]
         self.run("munged", "--force", f"--socket={folder}/munge.sock", *files)
@@ -90,7 +95,7 @@ class Cluster:
         self.hosts["login"].lay_cable(name, node, "eth0")
         self.run("ip", "link", "set", name, "master", "switch", "up")
         node.run("ip", "address", "add", f"{ADDRESSES[name]}/24", "dev", "eth0")
-        node.run("ip", "link", "set", "eth0", "up")
+        node.run("ip", "link", "set", "eth0", "address", mac(name), "up")
         self.run("slurmd", "-b", on=name)
 
     def cut_link(self, name):

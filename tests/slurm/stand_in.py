@@ -43,7 +43,7 @@ def main(action, *arguments):
         if rank == 1:
             sys.exit(int(arguments[0]))
         time.sleep(600)
-    if action == "wait" and "resume" not in json.loads(os.environ["ITW_OVERRIDES"]):
+    if action == "wait" and "continue_job" not in json.loads(os.environ["ITW_OVERRIDES"]):
         time.sleep(float(arguments[0]) if arguments else 0)
         cause = wait_for_interruption()
         if rank == 0:

@@ -1,0 +1,87 @@
+"""Real training across both nodes, held against a plain PyTorch loop."""
+
+import re
+import time
+
+import pytest
+import torch
+
+import itw
+from tests.slurm import regression
+from tests.support.needs import need_module
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.slurm
+
+RESUME = {"ITW_OVERRIDES": '{"resume": "auto"}'}
+
+
+def train(cluster, folder, strategy, *flags, options=(), env=None):
+    if strategy not in ("ddp", "fsdp"):
+        need_module(strategy)
+    script = ROOT / f"slurm/{strategy}.sh"
+    words = [*options, script, regression.__file__, folder / "checkpoints", *flags]
+    return cluster.sbatch(*words, cwd=folder, env=env)
+
+
+def assert_weights_of_the_plain_loop(folder):
+    weights = itw.load_weights(folder / "checkpoints")
+    torch.testing.assert_close(weights, regression.plain_weights(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "deepspeed", "horovod", "fsdp", "accelerate"])
+def test_each_script_trains_on_both_nodes(cluster, tmp_path, strategy):
+    output = train(cluster, tmp_path, strategy).succeed()
+    assert f"{strategy} worker 0 of 2 on node1 began at update 1." in output
+    assert f"{strategy} worker 1 of 2 on node2 began at update 1." in output
+    assert_weights_of_the_plain_loop(tmp_path)
+
+
+def test_with_no_arguments_a_script_trains_mnist(cluster, tmp_path):
+    need_module("deepspeed")
+    # Typed as in the repository's root, which must stay clean.
+    (tmp_path / "slurm").symlink_to(ROOT / "slurm")
+    job = cluster.sbatch("slurm/deepspeed.sh", cwd=tmp_path, env={"ITW_OVERRIDES": '{"epochs": 1}'})
+    output = job.succeed()
+    assert "2 worker(s) on 2 node(s)" in output
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) > 50  # Guessing gets 10.
+    assert itw.load_weights(tmp_path / f"outputs/job-{job.id}/checkpoints")
+
+
+def test_a_warned_job_requeues_and_finishes_on_fewer_nodes(cluster, tmp_path):
+    job = train(cluster, tmp_path, "ddp", "slow", options=["--nodes=1-2"])
+    job.wait_for("crawling")
+    cluster.run("scontrol", "update", "NodeName=node1", "State=DRAIN", "Reason=test")
+    cluster.run("scancel", "--batch", "--signal=USR1", job.id)
+
+    before, after = job.succeed(restarts=1).split("The run was saved (SIGUSR1). Requeueing")
+    # Both workers crawl through every update from the seventh to the one that was saved.
+    saved = 6 + before.count("crawling") // 2
+    assert f"worker 0 of 1 on node2 began at update {saved + 1}." in after
+    assert_weights_of_the_plain_loop(tmp_path)
+
+
+@pytest.mark.parametrize("fault, strategy", [("killed", "horovod"), ("cut off", "ddp")])
+def test_a_lost_node_ends_the_job_in_time_and_one_node_carries_on(
+    cluster, tmp_path, fault, strategy
+):
+    job = train(cluster, tmp_path, strategy, "slow", "impatient")
+    job.wait_for("crawling", count=2)
+    try:
+        if fault == "killed":
+            cluster.hosts["node2"].power_off()
+        else:
+            cluster.cut_link("node2")
+        lost_at = time.monotonic()
+        job.wait_for_state("COMPLETING", "FAILED")
+        seconds = time.monotonic() - lost_at
+    finally:
+        cluster.give_up_on("node2")
+    print(f"The job ended {seconds:.1f} s after the node was {fault}.")
+    assert seconds < regression.WORKER_TIMEOUT, job.output
+    assert "Worker 1 (host node2)" in job.output
+    assert job.outcome == ("FAILED", 1, 0), job.output
+
+    output = train(cluster, tmp_path, "ddp", options=["--nodes=1"], env=RESUME).succeed()
+    assert "worker 0 of 1 on node1" in output and "began at update 1." not in output
+    assert_weights_of_the_plain_loop(tmp_path)
