@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+from traceback import walk_tb
 from typing import Annotated
 
 import typer
 
 from itw import __version__
-from itw.cli import install, report, submit
+from itw.cli import doctor, install, report, run, submit
+from itw.cli.programs import Program, ProgramCommand
+from itw.cluster.workers import is_first_to_say
 from itw.errors import ItwError
 
 app = typer.Typer(
@@ -17,6 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(cls=ProgramCommand)(run.run)
+app.command()(doctor.doctor)
 app.command()(install.install)
 app.command()(report.report)
 app.command()(submit.submit)
@@ -42,6 +47,12 @@ def main() -> None:
     try:
         app(prog_name="itw")
     except (ItwError, OSError) as error:
-        if _options["traceback"]:
+        if _options["traceback"] or not isinstance(error, ItwError) and _is_from_job(error):
             raise
-        sys.exit(f"itw: error: {error}")
+        sys.exit(f"itw: error: {error}" if is_first_to_say(str(error)) else 1)
+
+
+def _is_from_job(error: BaseException) -> bool:
+    """Whether it came out of the user's job, where the traceback is the only clue."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_code is Program.execute.__code__ for frame in frames)

@@ -93,9 +93,11 @@ def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
     return TrainingConfiguration.with_true_names(lowered)
 
 
-def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def overridden(
+    settings: Mapping[str, Any], overrides: Sequence[str], also_known: Sequence[str] = ()
+) -> dict[str, Any]:
     """Apply `key=value` words. A key must be itw's or the file's: any other would do nothing."""
-    known = {*settings, *ARGUMENTS, *TrainingConfiguration.model_fields}
+    known = {*settings, *also_known, *ARGUMENTS, *TrainingConfiguration.model_fields}
     words = []
     for word in overrides:
         key, equals, value = word.partition("=")

@@ -1,0 +1,215 @@
+"""Where the doctor's checks run. Each gets fresh processes, so a crash hides no other check."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from itw.cluster import meeting
+from itw.cluster.launcher import Launch
+from itw.cluster.workers import run_workers
+from itw.errors import LaunchError
+
+_CHECKS = ("-m", "itw.cli.doctor_checks")
+_NETWORK_FIX = (
+    "Name a network that all nodes share in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME "
+    "(ITW_INTERFACE in a site file), and let the firewall pass TCP between the nodes."
+)
+_GRACE_SECONDS = 5.0
+
+
+@dataclass
+class Finding:
+    name: str
+    status: Literal["ok", "absent", "failed"]
+    detail: str
+    fix: str = ""
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def line(self) -> str:
+        status = "FAILED" if self.status == "failed" else self.status
+        fix = f"\n{'':19}Fix: {self.fix}" if self.fix else ""
+        return f"{self.name:<11} {status:<6} {self.detail}{fix}"
+
+
+class Site:
+    has_met = True
+
+    def check(self, name: str) -> Finding:
+        raise NotImplementedError
+
+    def from_everyone(self, value: Any) -> list[Any]:
+        return [value]
+
+    def close(self) -> None:
+        """Let the other workers finish."""
+
+
+class Local(Site):
+    """Workers that the doctor starts on this machine."""
+
+    def __init__(self, count: int, time_limit: float) -> None:
+        self._count, self._time_limit = count, time_limit
+
+    def check(self, name: str) -> Finding:
+        with tempfile.TemporaryDirectory(prefix="itw-") as folder:
+            outcome = run_workers(
+                [*_CHECKS, name, folder], self._count, output="keep", time_limit=self._time_limit
+            )
+            if outcome.signalled:
+                raise KeyboardInterrupt
+            crash = f"{outcome.describe()}. {_last_line(outcome.output)}" if outcome.code else ""
+            return _conclude(name, _reports(folder), crash)
+
+
+class Joined(Site):
+    """A launcher's workers. They agree through the store alone, which needs no process group."""
+
+    has_met = False
+
+    def __init__(self, launch: Launch, time_limit: float) -> None:
+        self._launch, self._time_limit = launch, time_limit
+        self._rounds = itertools.count()
+
+    def meet(self) -> Finding:
+        """Connect from every node to every other, at the addresses that training would use."""
+        launch = self._launch
+        os.environ.setdefault("ITW_STARTUP_TIMEOUT", str(self._time_limit))
+        try:
+            self._store = dist.PrefixStore("doctor", meeting.open_store(launch))
+            me = meeting.Member.this_one(launch.address)
+            self._members = meeting.call_roll(self._store, launch.rank, launch.world_size, me)
+        except (LaunchError, dist.DistError) as error:
+            return Finding("network", "failed", str(error), _NETWORK_FIX)
+        self.has_met = True
+        hosts = [member.host for member in self._members]
+        with contextlib.ExitStack() as stack:
+            problems, place = [], None
+            try:
+                self._address = meeting.job_address(self._members, launch.rank)
+                place = stack.enter_context(self._listen(launch.world_size)).getsockname()[:2]
+            except (LaunchError, OSError) as error:
+                problems.append(str(error))
+            for rank, other in enumerate(self.from_everyone(place)):
+                leaders = hosts.index(hosts[rank]) == rank and hosts.index(me.host) == launch.rank
+                try:
+                    if other and leaders:
+                        socket.create_connection(tuple(other), timeout=5).close()
+                except OSError as error:
+                    problems.append(
+                        f"{me.host} cannot reach {hosts[rank]} at {other[0]} ({error})."
+                    )
+            problems = list(dict.fromkeys(itertools.chain(*self.from_everyone(problems))))
+        nodes = list(dict.fromkeys(hosts))
+        if problems:
+            return Finding("network", "failed", " ".join(problems[:8]), _NETWORK_FIX)
+        detail = f"All {len(nodes)} node(s) reach each other: {', '.join(nodes)}."
+        return Finding("network", "ok", detail, figures={"nodes": nodes})
+
+    def check(self, name: str) -> Finding:
+        launch = self._launch
+        with self._listen(1) as probe:
+            own_port = probe.getsockname()[1]
+        hosts = [member.host for member in self._members]
+        own_host = hosts[launch.rank]
+        place = {
+            "RANK": launch.rank,
+            "WORLD_SIZE": launch.world_size,
+            "LOCAL_RANK": hosts[: launch.rank].count(own_host),
+            "LOCAL_WORLD_SIZE": hosts.count(own_host),
+            "MASTER_ADDR": launch.address,
+            "MASTER_PORT": self.from_everyone(own_port)[0],
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        with tempfile.TemporaryDirectory(prefix="itw-") as folder:
+            log = Path(folder, "log")
+            with log.open("wb") as file:
+                child = subprocess.Popen(
+                    [sys.executable, *_CHECKS, name, folder],
+                    env=os.environ | {key: str(value) for key, value in place.items()},
+                    stdout=file,
+                    stderr=file,
+                )
+            try:
+                code = self._wait(child, f"failed/{name}")
+            finally:
+                child.kill()
+                child.wait()
+            own = (code, _last_line(log.read_text(errors="replace")), _reports(folder))
+        everyone = self.from_everyone(own)
+        reports = [report for _, _, written in everyone for report in written]
+        # A watchdog ends a bystander with 1, so any other code is nearer to the cause.
+        failed = [
+            (code in (1, None), code is None, r)
+            for r, (code, *_) in enumerate(everyone)
+            if code != 0
+        ]
+        if not failed:
+            return _conclude(name, reports, "")
+        rank = min(failed)[-1]
+        code, said, _ = everyone[rank]
+        how = "did not finish in time" if code is None else f"exited with code {code}"
+        return _conclude(name, reports, f"Worker {rank} on {hosts[rank]} {how}. {said}")
+
+    def from_everyone(self, value: Any) -> list[Any]:
+        round_ = next(self._rounds)
+        keys = [f"{round_}/{rank}" for rank in range(self._launch.world_size)]
+        self._store.set(keys[self._launch.rank], json.dumps(value))
+        return [json.loads(entry) for entry in self._store.multi_get(keys)]
+
+    def close(self) -> None:
+        # Worker 0 may serve the store, so it leaves last.
+        if self.has_met:
+            self._store.add("left", 1)
+            if self._launch.rank == 0:
+                meeting.wait_until(
+                    lambda: self._store.add("left", 0) >= self._launch.world_size,
+                    lambda: "the other workers to finish",
+                )
+
+    def _wait(self, child: subprocess.Popen[bytes], failure_key: str) -> int | None:
+        deadline = time.monotonic() + self._time_limit
+        while child.poll() is None and time.monotonic() < deadline:
+            if self._store.check([failure_key]):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            time.sleep(0.2)
+        if child.returncode != 0:
+            self._store.set(failure_key, "")
+        return child.returncode
+
+    def _listen(self, backlog: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        return socket.create_server((self._address, 0), family=family, backlog=backlog)
+
+
+def _reports(folder: str) -> list[dict[str, Any]]:
+    files = sorted(Path(folder).glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
+    return [json.loads(file.read_text()) for file in files]
+
+
+def _conclude(name: str, reports: list[dict[str, Any]], crash: str) -> Finding:
+    if failure := next((report for report in reports if report["status"] != "ok"), None):
+        return Finding(name, **failure)
+    if crash or not reports:
+        fix = (
+            "If the machine is busy, raise --time-limit. Otherwise reinstall the engine against "
+            "this torch; on several nodes, check GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        )
+        return Finding(name, "failed", crash.strip() or "The workers reported nothing.", fix)
+    return Finding(name, **reports[0])
+
+
+def _last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2][-400:]

@@ -1,0 +1,173 @@
+"""A config file that describes a whole job: read it, check it, and run it on this worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from itw.cli import importing
+from itw.cli.importing import TARGET, is_recipe
+from itw.config import TrainingConfiguration
+from itw.errors import ConfigurationError
+from itw.files import read_mapping
+from itw.settings import near_miss
+from itw.strategies.registry import as_mapping, get_strategy
+from itw.trainers.arguments import Arguments, named_metrics
+from itw.trainers.overrides import ARGUMENTS
+from itw.trainers.scripts import normalised, overridden, split_settings
+
+MODELS = ("model", "generator", "discriminator")
+DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
+OBJECTS = ("trainer", *MODELS, *DATASETS, "metrics", "callbacks")
+
+
+class JobFile:
+    """Reading one imports nothing that it names, and checks all that can be checked without."""
+
+    def __init__(self, path: Path, overrides: Sequence[str] = (), strategy: str | None = None):
+        self.path = path
+        written = read_mapping(path)
+        with self._named():
+            settings = _normalised(written)
+            if strategy and not _same_engine(settings.get("strategy"), strategy):
+                settings["strategy"] = strategy
+            if any(word.lower().startswith("strategy.") for word in overrides):
+                settings["strategy"] = as_mapping(settings.get("strategy", "ddp"))
+            self.settings = _normalised(overridden(settings, overrides, OBJECTS))
+            self._check_shape()
+
+    def resolved(self) -> dict[str, Any]:
+        """The job with overrides applied and values in their true types, as a file can hold it."""
+        arguments, config = split_settings(self._without_objects())
+        typed = Arguments(dict.fromkeys(Arguments.model_fields) | self._arguments()).as_json()
+        typed |= config.as_json()
+        if "strategy" in arguments and not is_recipe(strategy := arguments["strategy"]):
+            options = as_mapping(strategy)
+            typed["strategy"] = options if len(options) > 1 else options["name"]
+        return {key: typed.get(key, value) for key, value in self.settings.items()}
+
+    def check(self) -> None:
+        """Follow every import path, and build what is cheap and changes nothing."""
+        import torch
+
+        from itw.loggers import get_logger
+
+        self._find_modules()
+        with self._named():
+            for key, value in self.settings.items():
+                importing.check(self._trainer_recipe() if key == "trainer" else value, key)
+            for key, value in self.settings.items():
+                paths = [recipe[TARGET] for _, recipe in importing.recipes(value, key)]
+                if paths and all(path.startswith("torch.nn.") for path in paths):
+                    with torch.device("meta"):
+                        importing.build(value, key)
+            get_strategy(self._built("strategy", "ddp"))
+            get_logger(self._built("logger"))
+            named_metrics(self._built("metrics"))
+
+    def execute(self) -> None:
+        from itw.data.seeds import seeded
+
+        self._find_modules()
+        with self._named():
+            built = {key: self._built(key) for key in self._without_objects()}
+            arguments, config = split_settings(built)
+            arguments |= {k: self._built(k) for k in ("metrics", "callbacks") if self._has(k)}
+            # As functions, so that the trainer builds them from the run's seed.
+            arguments |= {k: functools.partial(self._model, k) for k in MODELS if self._has(k)}
+            kind = importing.prepare(self._trainer_recipe(), "trainer")
+            trainer = kind(**{"epochs": None, **arguments}, config=config)
+        # Seeded, so that a random split or random data is the same on every worker.
+        same_draws = seeded(trainer.random_seed, "datasets")
+        with trainer.strategy.main_worker_first(), same_draws, self._named():
+            datasets = [self._built(key) for key in DATASETS]
+        trainer.execute(*datasets)
+
+    def _check_shape(self) -> None:
+        settings, has = self.settings, self._has
+        Arguments(dict.fromkeys(Arguments.model_fields) | self._arguments())
+        if not is_recipe(strategy := settings.get("strategy", "ddp")):
+            as_mapping(strategy)
+        for key in filter(has, (*MODELS, *DATASETS)):
+            value = settings[key]
+            is_named_sets = key in DATASETS[1:] and isinstance(value, Mapping) and len(value) > 0
+            list(importing.recipes(value, key))
+            if not (is_recipe(value) or is_named_sets and all(map(is_recipe, value.values()))):
+                raise ConfigurationError(
+                    f"{key} must name what builds it, as in {{{TARGET}: module.function}}, "
+                    f"but it is {value!r:.80}."
+                )
+        callbacks = settings.get("callbacks") or []
+        if not (isinstance(callbacks, list) and all(map(is_recipe, callbacks))):
+            raise ConfigurationError(f"callbacks must be a list of mappings with a {TARGET}.")
+        if not any(map(has, ("epochs", "max_steps", "time_limit_minutes"))) and has(DATASETS[0]):
+            raise ConfigurationError("Nothing ends this run. Set epochs or max_steps.")
+        if has("trainer") and self._trainer_recipe()[TARGET] not in _STOCK:
+            return  # It may build its own models and data.
+        needed = MODELS[1:] if self._trainer_recipe()[TARGET] == _STOCK[1] else MODELS[:1]
+        if tuple(filter(has, MODELS)) != needed or not any(map(has, DATASETS)):
+            raise ConfigurationError(
+                "A job needs a train_dataset, and either a model or a generator and a "
+                "discriminator. If this file holds a script's settings, run that script."
+            )
+
+    def _trainer_recipe(self) -> Mapping[str, Any]:
+        given = self.settings.get("trainer") or _STOCK[self._has("generator")]
+        return given if is_recipe(given) else {TARGET: given}
+
+    def _model(self, key: str) -> Any:
+        with self._named():
+            model = self._built(key)
+        return model() if self.settings[key].get(importing.PARTIAL) else model
+
+    def _built(self, key: str, default: Any = None) -> Any:
+        return importing.build(self.settings.get(key, default), key)
+
+    def _has(self, key: str) -> bool:
+        return self.settings.get(key) is not None
+
+    def _arguments(self) -> dict[str, Any]:
+        return {k: v for k, v in self.settings.items() if k in Arguments.model_fields}
+
+    def _without_objects(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key not in OBJECTS}
+
+    def _find_modules(self) -> None:
+        sys.path[:0] = [str(self.path.resolve().parent), str(Path.cwd())]
+
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigurationError as error:
+            raise type(error)(f"{self.path}: {error}") from error
+
+
+_STOCK = ("itw.TorchTrainer", "itw.GANTrainer")
+
+
+def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+    objects = {key.lower(): value for key, value in settings.items() if key.lower() in OBJECTS}
+    rest = normalised({k: v for k, v in settings.items() if k.lower() not in OBJECTS})
+    declared = split_settings(rest)[1].own_keys
+    for key in rest.keys() - {*ARGUMENTS, *TrainingConfiguration.model_fields, *declared}:
+        meant = near_miss(key, OBJECTS)
+        if meant or key == "config" or is_recipe(rest[key]):
+            hint = f"Did you mean {meant!r}?" if meant else f"A job has: {', '.join(OBJECTS)}."
+            hint = "Write its settings at the top level." if key == "config" else hint
+            raise ConfigurationError(
+                f"Unknown setting {key!r}. {hint} "
+                f"If it is a setting of your own, declare it with own_keys: [{key}]."
+            )
+    return rest | objects
+
+
+def _same_engine(written: Any, wanted: str) -> bool:
+    """A bare name keeps the file's options for that engine, as it does a script's."""
+    return (
+        bool(written) and not is_recipe(written) and as_mapping(written)["name"] == wanted.lower()
+    )

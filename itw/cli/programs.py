@@ -1,0 +1,154 @@
+"""The user's job, a config file or a script, with what the command line says about it."""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from itw.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from itw.cli.job_file import JobFile
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+_SCRIPT_ARGUMENTS = "itw.script_arguments"
+
+Target = Annotated[
+    Path, typer.Argument(metavar="CONFIG|SCRIPT", help="A config file or a Python script.")
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[key=value]... [-- SCRIPT ARGUMENTS]",
+        help="Settings to change. What follows -- goes to the script.",
+    ),
+]
+
+
+class ProgramCommand(TyperCommand):
+    """Keeps what follows `--` apart, which the parser would mix with the overrides."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta[_SCRIPT_ARGUMENTS] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+
+@dataclass
+class Program:
+    path: str
+    overrides: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    strategy: str | None = None
+
+    @classmethod
+    def given(
+        cls, ctx: typer.Context, path: Path, words: list[str] | None, strategy: str | None = None
+    ) -> Program:
+        program = cls(str(path), list(words or ()), ctx.meta[_SCRIPT_ARGUMENTS], strategy)
+        if not path.is_file():
+            raise ConfigurationError(f"{path} is not a file. Name a config file or a script.")
+        if program.is_config and program.arguments:
+            raise ConfigurationError(
+                f"What follows -- is for a script, but {path} is a config. Write key=value instead."
+            )
+        return program
+
+    @property
+    def is_config(self) -> bool:
+        return self.path.lower().endswith(_CONFIG_SUFFIXES)
+
+    def resolved(self) -> dict[str, Any]:
+        """A config's whole job, or the settings that are laid over a script's."""
+        return self._file().resolved() if self.is_config else self._script_overrides()
+
+    def check(self) -> None:
+        """Find what can be found wrong before any worker starts."""
+        if self.is_config:
+            self._file().check()
+        elif "strategy" in (overrides := self._script_overrides()):
+            from itw.strategies.registry import get_strategy
+
+            get_strategy(overrides["strategy"])
+
+    def execute(self, last_word: Mapping[str, Any] | None = None) -> None:
+        """Run as one worker. `last_word` holds trainer overrides that win over all others."""
+        if self.is_config:
+            _export(last_word or {})
+            self._file().execute()
+            return
+        _export(self._script_overrides(), last_word or {})
+        sys.argv = [self.path, *self.arguments]
+        sys.path.insert(0, str(Path(self.path).resolve().parent))
+        runpy.run_path(self.path, run_name="__main__")
+
+    def run_words(self) -> list[str]:
+        """What `python` is given so that a worker runs this."""
+        strategy = [f"--strategy={self.strategy}"] if self.strategy else []
+        path = f"./{self.path}" if self.path.startswith("-") else self.path
+        return ["run", path, *strategy, *self.overrides, "--", *self.arguments]
+
+    def _file(self) -> JobFile:
+        from itw.cli.job_file import JobFile
+
+        return JobFile(Path(self.path), self.overrides, self.strategy)
+
+    def _script_overrides(self) -> dict[str, Any]:
+        from itw.files import apply_overrides
+        from itw.strategies.registry import as_mapping
+        from itw.trainers.arguments import Arguments
+        from itw.trainers.overrides import ARGUMENTS
+        from itw.trainers.scripts import normalised
+
+        for word in self.overrides:
+            key, equals, _ = word.partition("=")
+            if "." in key or not equals:
+                raise ConfigurationError(
+                    f"{word!r} cannot go over a script's settings. Give a whole setting, like "
+                    "`lr_scheduler={name: cosine}`, or put -- before the script's own arguments."
+                )
+        settings = normalised(apply_overrides({}, self.overrides))
+        given = {k: v for k, v in settings.items() if k in Arguments.model_fields}
+        Arguments(dict.fromkeys(Arguments.model_fields) | given)
+        overrides = {key: value for key, value in settings.items() if key in ARGUMENTS}
+        overrides = ({"strategy": self.strategy} if self.strategy else {}) | overrides
+        if "strategy" in overrides:
+            as_mapping(overrides["strategy"])
+        config = {key: value for key, value in settings.items() if key not in ARGUMENTS}
+        return overrides | ({"config": config} if config else {})
+
+
+def merged_overrides(*layers: Mapping[str, Any]) -> str:
+    """The value of ITW_OVERRIDES, with `layers` over what it holds now."""
+    from itw.trainers.overrides import VARIABLE, Overrides
+
+    Overrides()  # It explains what is wrong with the variable, if anything is.
+    merged = dict(json.loads(os.environ.get(VARIABLE) or "{}"))
+    for layer in layers:
+        merged |= {**layer, "config": {**merged.get("config", {}), **layer.get("config", {})}}
+    return json.dumps(merged)
+
+
+def _export(*layers: Mapping[str, Any]) -> None:
+    os.environ["ITW_OVERRIDES"] = merged_overrides(*layers)
+
+
+def counts(text: str) -> list[int]:
+    """Worker counts, from `1,2,4`."""
+    words = names(text)
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise ConfigurationError(f"--workers is {text!r}. Write counts of 1 or more, like 1,2,4.")
+    return sorted(set(map(int, words)))
+
+
+def names(text: str | None) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, (text or "").split(",")))))

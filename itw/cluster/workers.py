@@ -1,0 +1,261 @@
+"""Start workers on this machine with torch's elastic launcher, and see them to their end.
+
+Its agent is left out: that listens on every address, dies of SIGUSR1, and cuts a save short.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import hashlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from itw.cluster.launcher import LOOPBACK
+from itw.errors import LaunchError
+
+_FOLDER, _LAUNCHER = "ITW_LAUNCH_FOLDER", "ITW_LAUNCHER_PID"
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+# After a failure the other workers' watchdogs end them, and say why.
+_GRACE_SECONDS = 5.0
+_ORPHAN_SECONDS = 60.0
+_ECHO_SECONDS = 0.1
+
+
+@dataclass
+class Outcome:
+    """How a set of workers ended."""
+
+    workers: int
+    code: int = 0
+    """As a shell reports it: 128 plus the number for a signal."""
+    rank: int = 0
+    """The worker to blame."""
+    signalled: int | None = None
+    """The first signal that the launcher got."""
+    timed_out: bool = False
+    explained: bool = False
+    """Whether a worker has shown an error of itw's own."""
+    output: str = ""
+    """The end of what that worker wrote, if the output was not inherited."""
+
+    def describe(self) -> str:
+        who = f"Worker {self.rank} of {self.workers}"
+        if self.timed_out:
+            return f"{who} did not finish in time"
+        if self.code - 128 in signal.valid_signals():
+            return (
+                f"{who} was ended by signal {self.code - 128} ({signal.strsignal(self.code - 128)})"
+            )
+        return f"{who} exited with code {self.code}"
+
+
+def default_count() -> int:
+    import torch
+
+    return torch.cuda.device_count() or 1
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_workers(
+    arguments: Sequence[str],
+    count: int,
+    *,
+    env: Mapping[str, str] | None = None,
+    output: Literal["inherit", "relay", "keep"] = "inherit",
+    run_id: str | None = None,
+    attempt: int = 0,
+    time_limit: float | None = None,
+) -> Outcome:
+    """Run `python ARGUMENTS` on `count` workers, passing signals on. None outlives the call.
+
+    "relay" copies their output to `sys.stdout` and `sys.stderr`, where a notebook looks for it.
+    """
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise LaunchError(f"The number of workers must be 1 or more, not {count!r}.")
+    from torch.distributed import TCPStore
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, start_processes
+
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    with tempfile.TemporaryDirectory(prefix="itw-") as folder, _handlers_kept():
+        listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+        store = TCPStore(
+            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        shared = _environment(count, port, run_id or uuid.uuid4().hex, attempt)
+        shared |= {_FOLDER: folder, **(env or {})}
+        ranks = ("RANK", "LOCAL_RANK", "ROLE_RANK")
+        context: Any = start_processes(
+            "itw",
+            sys.executable,
+            dict.fromkeys(range(count), tuple(arguments)),
+            {rank: shared | dict.fromkeys(ranks, str(rank)) for rank in range(count)},
+            DefaultLogsSpecs(folder, redirects=Std.NONE if output == "inherit" else Std.ALL),
+        )
+        relay = _Relay(context.stdouts, context.stderrs) if output == "relay" else _Relay({}, {})
+        group = _Group([each.proc for each in context.subprocess_handlers.values()], under_nohup)
+        try:
+            outcome = group.wait(relay, time_limit)
+        finally:
+            group.kill()
+            context.close()
+            relay.copy()
+            for handler in context.subprocess_handlers.values():
+                # torch closes these only for a worker that it had to end itself.
+                for log in filter(None, (handler._stdout, handler._stderr)):
+                    log.close()
+            del store
+        outcome.explained = any(Path(folder).glob("said-*"))
+        if output != "inherit":
+            written = Path(context.stderrs[outcome.rank]).read_bytes()
+            outcome.output = written[-8000:].decode(errors="replace").strip()
+        return outcome
+
+
+def follow_launcher() -> None:
+    """In a worker: save and stop if the launcher is killed, as when a kernel is restarted."""
+    launcher = os.environ.pop(_LAUNCHER, None)
+
+    def watch() -> None:
+        while str(os.getppid()) == launcher:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_ORPHAN_SECONDS)
+        os._exit(1)
+
+    if launcher:
+        threading.Thread(target=watch, name="itw-launcher", daemon=True).start()
+
+
+def is_first_to_say(text: str) -> bool:
+    """Workers often raise the same error. This is true for only one of those started here."""
+    if folder := os.environ.get(_FOLDER):
+        name = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+        try:
+            Path(folder, f"said-{name}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True
+
+
+def _environment(count: int, port: int, run_id: str, attempt: int) -> dict[str, str]:
+    from itw.cluster.meeting import interface_of
+
+    defaults = {
+        "OMP_NUM_THREADS": max(1, cpu_count() // count),
+        "GLOO_SOCKET_IFNAME": interface_of(LOOPBACK),
+        "NCCL_SOCKET_IFNAME": interface_of(LOOPBACK),
+    }
+    values = {
+        **{name: os.environ.get(name) or value for name, value in defaults.items()},
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), count),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "PYTHONUNBUFFERED": 1,
+        _LAUNCHER: os.getpid(),
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+@contextlib.contextmanager
+def _handlers_kept() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in _FORWARDED}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class _Relay:
+    def __init__(self, stdouts: Mapping[int, str], stderrs: Mapping[int, str]) -> None:
+        self._streams = dict.fromkeys(stdouts.values(), "stdout")
+        self._streams |= dict.fromkeys(stderrs.values(), "stderr")
+        self._read = dict.fromkeys(self._streams, 0)
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {path: decoder("replace") for path in self._streams}
+
+    def copy(self) -> None:
+        for path, name in self._streams.items():
+            with open(path, "rb") as file:
+                file.seek(self._read[path])
+                data = file.read()
+            if data:
+                self._read[path] += len(data)
+                print(
+                    self._decoders[path].decode(data), end="", file=getattr(sys, name), flush=True
+                )
+
+
+class _Group:
+    def __init__(self, processes: list[Any], ignores_hangup: bool) -> None:
+        self._processes, self._ignores_hangup = processes, ignores_hangup
+        self._outcome = Outcome(len(processes))
+        self._interrupted_at: float | None = None
+        self._stop_now = False
+
+    def wait(self, relay: _Relay, time_limit: float | None) -> Outcome:
+        outcome = self._outcome
+        if threading.current_thread() is threading.main_thread():
+            for number in _FORWARDED:
+                signal.signal(number, self._forward)
+            if self._ignores_hangup:
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        deadline = time.monotonic() + (time_limit or float("inf"))
+        failed: dict[int, int] = {}
+        while True:
+            codes = [process.poll() for process in self._processes]
+            if any(codes) and not failed:
+                deadline = time.monotonic() + _GRACE_SECONDS
+            failed |= {rank: code for rank, code in enumerate(codes) if code}
+            if None not in codes or self._stop_now or time.monotonic() > deadline:
+                break
+            relay.copy()
+            time.sleep(0.05)
+        if self._stop_now:
+            outcome.code = 128 + signal.SIGINT
+        elif failed:
+            # A watchdog ends a bystander with 1, so any other code is nearer to the cause.
+            outcome.rank, code = min(failed.items(), key=lambda item: item[1] == 1)
+            outcome.code = code if code > 0 else 128 - code
+        elif None in codes:
+            outcome.rank, outcome.code, outcome.timed_out = codes.index(None), 1, True
+        return outcome
+
+    def kill(self) -> None:
+        for process in self._processes:
+            # Each leads a process group, which also holds its data loaders.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _forward(self, number: int, frame: object) -> None:
+        self._outcome.signalled = self._outcome.signalled or number
+        if number == signal.SIGINT:
+            if self._interrupted_at is not None:
+                self._stop_now |= time.monotonic() - self._interrupted_at > _ECHO_SECONDS
+                return
+            self._interrupted_at = time.monotonic()
+        for process in self._processes:
+            # A closed terminal is a reason to save too.
+            process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
