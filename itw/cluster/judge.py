@@ -118,7 +118,7 @@ SILENT = "does not answer: it is frozen, stalled in native code, or its node or 
 
 def silence_limit(timeout: float, beat: float) -> float:
     """A little under the timeout, so that the job has ended by the time it is up."""
-    return max(timeout - 2 * beat - 1, timeout * 0.6, 3 * beat)
+    return max(timeout - 2 * beat - 5, timeout * 0.6, 3 * beat)
 
 
 def lost(hosts: list[str], rank: int, how: str) -> Verdict:

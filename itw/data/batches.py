@@ -66,6 +66,8 @@ def to_device(batch: Any, device: torch.device, *, channels_last: bool = False) 
     def move(tensor: Tensor) -> Tensor:
         image = channels_last and tensor.ndim == 4 and tensor.is_floating_point()
         layout = torch.channels_last if image else torch.preserve_format
+        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            tensor = tensor.pin_memory()  # A copy from ordinary memory would wait for the GPU.
         return tensor.to(device, non_blocking=device.type == "cuda", memory_format=layout)
 
     return map_tensors(batch, move)

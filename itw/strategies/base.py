@@ -222,6 +222,8 @@ class TorchDistributedStrategy(Collectives):
         with self._leaf_hooks:
             if not self._scale:
                 self._leaf_hooks.add([scaled, *self._originals()], gradients.without_nan)
+            elif self.inspect_gradient:
+                self._leaf_hooks.add([scaled, *self._originals()], self.inspect_gradient)
             self.run_backward(scaled)
         for replica in replicas:
             replica.check_reduced()
@@ -296,4 +298,6 @@ class TorchDistributedStrategy(Collectives):
         self.before_wrap: Callable[[nn.Module, list[Optimizer]], None] = lambda *_: None
         self.on_manual_step: Callable[[Replica], None] = lambda replica: None
         self.on_manual_zero_grad: Callable[[], None] = lambda: None
+        self.inspect_gradient: Callable[[Tensor], None] | None = None
+        """Shown each of this worker's own gradients, before any averaging."""
         self.weigh()

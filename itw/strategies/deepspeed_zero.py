@@ -47,8 +47,6 @@ class Stage0(WatchedReplica):
         clip = 0.0 if self.strategy.in_trainer else self._config.imposed.get("grad_clip_norm")
         elements = sum(parameter.numel() for parameter in self.originals)
         config = self._config.for_engine(elements, self.strategy.global_world_size(), clip or 0.0)
-        for parameter in self.originals:
-            self.undo.callback(_keep_only, parameter, set(vars(parameter)))
         self.undo.callback(self._clean_modules)
         with changes_recorded(self.module, self.undo), self._config_errors():
             self._place(config)
@@ -90,8 +88,14 @@ class Stage0(WatchedReplica):
             self.parameters[at].grad = None
 
     def _epilogue(self) -> None:
+        self._prepare_buckets()
         self.engine._backward_epilogue()
         self._pending = True
+
+    def _prepare_buckets(self) -> None:
+        # ZeRO 2 does this at a pass's first gradient, and fails to finish a pass that had none.
+        if self._config.stage == 2:
+            self.zero.setup_buckets()
 
     def _step(self) -> None:
         self._run_engine(apply=True)
@@ -109,6 +113,7 @@ class Stage0(WatchedReplica):
             self._pending, self._applying = False, apply
             if not self.engine.is_gradient_accumulation_boundary():
                 self.engine.set_gradient_accumulation_boundary(True)
+                self._prepare_buckets()
                 self.engine.allreduce_gradients()
             self.engine.step()
             self._used = set()
@@ -266,8 +271,3 @@ class Stage3(Stages1And2):
 
 def _first_elements(count: int) -> Callable[[Any], Tensor]:
     return lambda parameter: parameter.ds_tensor.detach()[:count]
-
-
-def _keep_only(parameter: Tensor, names: set[str]) -> None:
-    for name in set(vars(parameter)) - names:
-        del vars(parameter)[name]

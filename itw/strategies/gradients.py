@@ -36,7 +36,7 @@ class LeafHooks(contextlib.ExitStack):
         super().__init__()
         self._hooked: set[Tensor] = set()
 
-    def add(self, results: Sequence[Tensor], hook: Callable[[Tensor], Tensor]) -> None:
+    def add(self, results: Sequence[Tensor], hook: Callable[[Tensor], Tensor | None]) -> None:
         # Found through the graph, which holds the gathered copies that an engine computes with.
         waiting: list[Any] = [result.grad_fn for result in results]
         leaves, seen = [result for result in results if result.is_leaf], set()

@@ -76,9 +76,16 @@ def owning_their_parameters(root: nn.Module, blocks: list[nn.Module]) -> list[nn
 def changes_recorded(root: nn.Module, undo: contextlib.ExitStack) -> Iterator[None]:
     """Have `undo` take back the classes, attributes, hooks and parameters swapped in inside."""
     before = [(m, type(m), _marks(m), dict(m._parameters)) for m in root.modules()]
+    for parameter in root.parameters():
+        undo.callback(_keep_only, vars(parameter), set(vars(parameter)))
     yield
     for module, kind, marks, parameters in before:
         undo.callback(_restore, module, kind, _marks(module) - marks, parameters)
+
+
+def _keep_only(attributes: dict[str, Any], names: set[str]) -> None:
+    for name in set(attributes) - names:
+        del attributes[name]
 
 
 def _marks(module: nn.Module) -> set[tuple[str, Any]]:

@@ -65,6 +65,9 @@ class Hooks:
         """Returns whether any worker has such a hook, and so may have asked for something."""
         for hook in self._calls[name]:
             hook(self._trainer)
+        return self.anywhere(name)
+
+    def anywhere(self, name: str) -> bool:
         return name in self._anywhere
 
 

@@ -75,7 +75,7 @@ class Epochs:
         )
         cursor.skipped += update.skipped
         run.trainer.figures = update.figures
-        run.reporter.after_update(update, cursor.learning_rates)
+        run.reporter.after_update(update)
         if run.hooks.call("on_step_end"):
             run.control.exchange()
         cursor.epoch_trained = bool(run.control.take("end_epoch")) or cursor.done == self._length
@@ -109,6 +109,7 @@ class Epochs:
                 replica.discard()
             self._book(update)
             run.cursor.epoch_trained = True
+        run.guard.settle()
         run.reporter.end_training()
 
     def abandon(self) -> None:

@@ -66,7 +66,8 @@ def adopt_for_evaluation(run: Run, given: Any, split: str) -> Any:
     loader = _adopt(run, given, split)
     batch = loader.recipe.sizes.batch
     loader.recipe.sizes = Sizes(batch, batch * run.strategy.global_world_size())
-    loader.recipe.most_batches = run.config.evaluation_batches
+    if not hasattr(loader.dataset, "__len__"):
+        loader.recipe.most_batches = run.config.evaluation_batches
     _require_same(run, loader)
     return loader
 

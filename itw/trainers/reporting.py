@@ -28,6 +28,7 @@ class Reporter:
         self._run, self._logger = run, run.trainer.logger
         self._shows = run.config.progress and run.strategy.is_main_worker
         self._bar: Any = None
+        self._latest: dict[str, float] = {}
         self.is_open = False
         self._earlier_wait = 0.0
         self._samples, self._began, self._ended = 0, 0.0, 0.0
@@ -93,16 +94,21 @@ class Reporter:
             self._bar.start()
             self._next_display = 0.0
 
-    def after_update(self, update: Update, learning_rates: dict[str, float]) -> None:
+    def log_update(self, figures: dict[str, float], step: int) -> None:
+        self._latest |= figures
+        if self._logger.should_log(step):
+            for name, value in figures.items():
+                self._logger.log(value, name, step=step, batch_idx=step)
+
+    def after_update(self, update: Update) -> None:
         cursor = self._run.cursor
         self._samples += update.share.samples
         self._ended = time.perf_counter()
         if self._logger.should_log(cursor.step):
-            rates = {f"step_{name}": rate for name, rate in learning_rates.items()}
-            for name, value in (update.figures | rates).items():
-                self._logger.log(value, name, step=cursor.step, batch_idx=cursor.step)
+            for name, rate in cursor.learning_rates.items():
+                self._logger.log(rate, f"step_{name}", step=cursor.step, batch_idx=cursor.step)
         if self._shows and self._ended >= self._next_display:
-            self._display(update)
+            self._display()
 
     def end_training(self) -> None:
         if self._bar:
@@ -136,9 +142,9 @@ class Reporter:
         rows = zip(cursor.rows, cursor.timings, strict=True)
         self._write("history.json", [row | timings for row, timings in rows])
 
-    def _display(self, update: Update) -> None:
+    def _display(self) -> None:
         cursor = self._run.cursor
-        figures = _line({name.removeprefix("step_"): v for name, v in update.figures.items()})
+        figures = _line({name.removeprefix("step_"): v for name, v in self._latest.items()})
         if self._bar:
             self._bar.update(0, completed=cursor.done, figures=figures, refresh=True)
         else:

@@ -6,7 +6,7 @@ import contextlib
 import platform
 import secrets
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +25,20 @@ from itw.optim.schedules import Schedulers
 from itw.strategies.replica import Replica
 from itw.trainers import features, loaders, preparation, resuming
 from itw.trainers.buffers import Buffers
+from itw.trainers.by_hand import ByHand
 from itw.trainers.callbacks import Hooks
 from itw.trainers.control import Control
 from itw.trainers.epochs import Epochs
 from itw.trainers.evaluation import Evaluation
 from itw.trainers.figures import Tally
-from itw.trainers.guard import Guard
 from itw.trainers.history import Cursor
+from itw.trainers.late_guard import choose_guard
 from itw.trainers.profiling import Profiler
 from itw.trainers.reporting import Reporter
 from itw.trainers.saving import Saver
 from itw.trainers.steps import Step
 from itw.trainers.timing import Stopwatch
-from itw.trainers.updates import Update
+from itw.trainers.updates import Phase, Update
 
 if TYPE_CHECKING:
     from itw.trainers.trainer import TorchTrainer
@@ -55,9 +56,8 @@ class Run:
         self.seed = 0
         self.is_live = self.is_ready = False
         self.replicas: list[Replica] = []
-        self.training: Sequence[Replica] = ()
-        """The replicas that the current update trains."""
         self.update: Update | None = None
+        self.phase: Phase | None = None
         self.step: Step | None = None
         self.row: dict[str, Any] = {}
         """This epoch's evaluation figures so far."""
@@ -212,7 +212,6 @@ class Run:
     def _set_up(self, datasets: tuple[Any, Any, Any] | None) -> None:
         trainer, strategy = self.trainer, self.strategy
         strategy.complete(self.config)
-        self.guard = Guard(self)
         profilers = [Profiler(self.config.profile)] if self.config.profile else []
         for profiler in profilers:
             self.module_changes.callback(profiler.close)
@@ -267,8 +266,9 @@ class Run:
         self.may_step_by_hand = trainer._has_own_step()
         strategy.in_trainer, strategy.arms_in_forward = True, self.may_step_by_hand
         strategy.before_wrap = partial(preparation.before_wrap, self)
-        strategy.on_manual_step = self.guard.before_manual_step
-        strategy.on_manual_zero_grad = self.guard.before_manual_zero_grad
+        by_hand = ByHand(self)
+        strategy.on_manual_step = by_hand.before_step
+        strategy.on_manual_zero_grad = by_hand.before_zero_grad
         seed_all(self.seed, "model")
         trainer._prepare_models()
         preparation.distribute(self, self.inventory())
@@ -290,6 +290,7 @@ class Run:
         needs_validation = trainer.train_dataloader and self.schedulers.wait_for("validation")
         if needs_validation and not (trainer.validation_dataloader and trainer.validation_every):
             raise ConfigurationError("A plateau schedule needs a validation set to watch.")
+        self.guard = choose_guard(self)
         self.saver.take_stock(inventory)
 
     def _restore(self, checkpoint: Checkpoint | None, saved: dict[str, Any]) -> None:
@@ -310,7 +311,7 @@ class Run:
     def _close_loops(self) -> None:
         """A loop that an error left open still has autocast switched on."""
         self.epochs.abandon()
-        self.update = self.step = None
+        self.update = self.phase = self.step = None
 
     def _give_back(self, borrowed: bool, earlier: list[Replica]) -> None:
         strategy, trainer = self.strategy, self.trainer

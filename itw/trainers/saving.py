@@ -130,6 +130,7 @@ class Saver:
         """A collective. The files are written while training goes on."""
         if not self._serial:
             return  # Saving is off, or this run only evaluates.
+        self._run.guard.settle()
         self.wait()
         self._run.sync_buffers()
         self._gather_shared_state()

@@ -48,6 +48,7 @@ class Step:
             tally.add(self.figures, self.weight)
             for true, pred in self.measured:
                 tally.measure(true, pred, self.weight)
+        self.figures, self.measured = {}, []
 
 
 def split_result(result: Any) -> tuple[Any, Mapping[str, Any]]:

@@ -202,14 +202,14 @@ class TorchTrainer:
     def backward(self, loss: Tensor) -> None:
         """Add a micro-batch's gradient to the update's, with its weight."""
         run = self._live_run()
-        if run.step is None or run.update is None:
+        if run.step is None or run.phase is None:
             raise StrategyError("Call self.backward(loss) inside a loop over self.updates().")
         run.step.has_backward = True
         if run.step.loss is None:
             run.step.loss = loss.detach()
         run.stopwatch.lap("forward")
         with losses.without_autocast(run.device):
-            self.strategy.backward(loss, run.training)
+            self.strategy.backward(loss, run.phase.replicas)
         run.stopwatch.lap("backward")
 
     def record(self, result: Any) -> StepResult:
@@ -345,7 +345,7 @@ class TorchTrainer:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """This worker's training time so far: data, forward, backward, exchange, optimizer, other."""
+        """This worker's training time so far, in its parts."""
         return dict((self._run.stopwatch if self._run else Stopwatch()).seconds)
 
     @property

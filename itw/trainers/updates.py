@@ -1,21 +1,39 @@
-"""One update: its micro-batches, the weighted gradient, and the verdict on it."""
+"""One update: its micro-batches, their weights, and the optimizer step."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from itw.data.plan import Share
 from itw.data.seeds import derive_seed, seed_torch
 from itw.errors import StrategyError
-from itw.strategies import gradients
 from itw.strategies.replica import Replica
 from itw.trainers import steps
 from itw.trainers.steps import Step
 
 if TYPE_CHECKING:
     from itw.trainers.run import Run
+
+
+@dataclass
+class Phase:
+    """One gradient's worth of an update. Most updates have one; a GAN's has two."""
+
+    name: str
+    replicas: Sequence[Replica]
+    work: list[Step]
+    number: int
+    """The update's, counted from 1 over the whole run."""
+    figures: dict[str, float]
+    expected: float = 1.0
+    """The total weight that the micro-batches were scaled for."""
+    weight: float = 0.0
+    """The true one, once the guard has heard from every worker."""
+    stepped_by_hand: bool = False
+    turn: int = 0
 
 
 class Update:
@@ -28,8 +46,6 @@ class Update:
         self.figures: dict[str, float] = {}
         """Global figures of this update alone."""
         self.applied = self.skipped = False
-        self.stepped_by_hand = False
-        self.turn = 0
         self._open: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:
@@ -47,69 +63,51 @@ class Update:
         """Leave a loop that the user's code broke out of, or raised in."""
         if self._open:
             self._open.close()
+        self._run.phase = None
 
     def _loop(self, name: str, replicas: Sequence[Replica]) -> Generator[Any, None, None]:
-        run, strategy, cursor = self._run, self._run.strategy, self._run.cursor
+        run, cursor, stopwatch = self._run, self._run.cursor, self._run.stopwatch
         work = [steps.weigh(run, micro) for micro in self.share.micro_batches]
-        expected = self._expected_weight(name, work)
-        # The engines average over workers, so the worker count goes back in.
-        unit = strategy.global_world_size() * run.guard.loss_scale / expected
-        run.stopwatch.lap("exchange")
-        run.training, self.stepped_by_hand = replicas, False
+        phase = run.phase = Phase(name, replicas, work, cursor.step + 1, self.figures)
+        phase.expected = self._expected_weight(phase)
+        stopwatch.lap("exchange")
         run.buffers.remember()
-        for self.turn, step in enumerate(work):
-            strategy.syncs = step is work[-1]
-            key = ("train", cursor.epoch, step.micro.position, name or "compute")
+        yield from self._micro_batches(phase)
+        stopwatch.lap("forward")
+
+        accepted = yield from run.guard.judge(phase, lambda: self._micro_batches(phase))
+        stopwatch.lap("exchange")
+        if accepted:
+            # A power of two, so that a guess changes no bit of the result.
+            per_sample = 2.0 ** round(math.log2(phase.weight / self.share.samples))
+            cursor.weight_per_sample[name] = per_sample
+            seed_torch(derive_seed(run.seed, "train", cursor.step, name, "optimizer"))
+        for replica in replicas:
+            replica.refuse_late_unfreezing()
+            replica.step() if accepted and not phase.stepped_by_hand else replica.discard()
+        stopwatch.lap("optimizer")
+        run.phase, self.applied, self.skipped = None, True, self.skipped or not accepted
+
+    def _micro_batches(self, phase: Phase) -> Iterator[Any]:
+        run, strategy = self._run, self._run.strategy
+        # The engines average over workers, so the worker count goes back in.
+        unit = strategy.global_world_size() * run.guard.loss_scale / phase.expected
+        for turn, step in enumerate(phase.work):
+            phase.turn, strategy.syncs = turn, step is phase.work[-1]
+            key = ("train", run.cursor.epoch, step.micro.position, phase.name or "compute")
             with steps.running(run, step, step.weight * unit, *key) as batch:
                 yield batch
-            if not (step.has_backward or self.stepped_by_hand):
+            if not (step.has_backward or phase.stepped_by_hand):
                 raise StrategyError(
                     "train_step must call self.backward(loss) on every micro-batch, fillers "
                     "included; loss.backward() would not weigh it. The trainer then steps."
                 )
             run.guard.hold(step)
-        self._conclude(name, replicas, work, expected)
 
-    def _expected_weight(self, name: str, work: list[Step]) -> float:
-        """The update's total weight, or a guess that `_conclude` corrects, to save a collective."""
+    def _expected_weight(self, phase: Phase) -> float:
+        """The total weight; or, to save a collective, a guess that the guard corrects later."""
         run = self._run
-        per_sample = run.cursor.weight_per_sample.get(name)
+        per_sample = run.cursor.weight_per_sample.get(phase.name)
         if per_sample is None or run.may_step_by_hand:
-            return run.control.exchange([sum(step.weight for step in work)])[0] or 1.0
+            return run.control.exchange([sum(step.weight for step in phase.work)])[0] or 1.0
         return self.share.samples * per_sample
-
-    def _conclude(
-        self, name: str, replicas: Sequence[Replica], work: list[Step], expected: float
-    ) -> None:
-        run, cursor = self._run, self._run.cursor
-        local = [] if self.stepped_by_hand else [g for r in replicas for g in r.gradients()]
-        run.stopwatch.lap("forward")
-        verdict = run.guard.judge(replicas, local, work)
-        run.stopwatch.lap("exchange")
-        if verdict.accepted:
-            correction = expected / verdict.weight / verdict.loss_scale
-            norm = verdict.norm * correction
-            clipping = gradients.clip_factor(norm, run.config.grad_clip_norm)
-            gradients.scale(local, correction * clipping)
-            self._record(name, verdict.weighted_loss, verdict.weight, norm)
-            seed_torch(derive_seed(run.seed, "train", cursor.step, name, "optimizer"))
-        for replica in replicas:
-            replica.refuse_late_unfreezing()
-            if verdict.accepted and not self.stepped_by_hand:
-                replica.step()
-            else:
-                replica.discard()
-        run.stopwatch.lap("optimizer")
-        self.skipped |= not verdict.accepted
-        self.applied = True
-
-    def _record(self, name: str, weighted_loss: float, weight: float, norm: float) -> None:
-        cursor, prefix = self._run.cursor, f"{name}_" * bool(name)
-        # A power of two, so that a guess changes no bit of the result.
-        cursor.weight_per_sample[name] = 2.0 ** round(math.log2(weight / self.share.samples))
-        totals = cursor.losses.setdefault(f"{prefix}loss", [0.0, 0.0])
-        totals[0] += weighted_loss
-        totals[1] += weight
-        self.figures[f"step_{prefix}loss"] = weighted_loss / weight
-        if self._run.config.grad_clip_norm:
-            self.figures[f"{prefix}gradient_norm"] = norm
