@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from itw import __version__
-from itw.cli import doctor, install, report, run, submit
+from itw.cli import doctor, export, inspect, install, report, run, scale, submit, verify
 from itw.cli.programs import Program, ProgramCommand
 from itw.cluster.workers import is_first_to_say
 from itw.errors import ItwError
@@ -21,7 +21,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=ProgramCommand)(run.run)
+app.command(cls=ProgramCommand)(verify.verify)
+app.command(cls=ProgramCommand)(scale.scale)
 app.command()(doctor.doctor)
+app.command()(inspect.inspect)
+app.command()(export.export)
 app.command()(install.install)
 app.command()(report.report)
 app.command()(submit.submit)

@@ -16,9 +16,9 @@ from itw.errors import ConfigurationError
 from itw.files import read_mapping
 from itw.settings import near_miss
 from itw.strategies.registry import as_mapping, get_strategy
-from itw.trainers.arguments import Arguments, named_metrics
-from itw.trainers.overrides import ARGUMENTS
-from itw.trainers.scripts import normalised, overridden, split_settings
+from itw.trainers.arguments import named_metrics
+from itw.trainers.overrides import ARGUMENTS, Overrides
+from itw.trainers.scripts import checked_arguments, normalised, overridden, split_settings
 
 MODELS = ("model", "generator", "discriminator")
 DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
@@ -43,7 +43,7 @@ class JobFile:
     def resolved(self) -> dict[str, Any]:
         """The job with overrides applied and values in their true types, as a file can hold it."""
         arguments, config = split_settings(self._without_objects())
-        typed = Arguments(dict.fromkeys(Arguments.model_fields) | self._arguments()).as_json()
+        typed = checked_arguments(self.settings).as_json()
         typed |= config.as_json()
         if "strategy" in arguments and not is_recipe(strategy := arguments["strategy"]):
             options = as_mapping(strategy)
@@ -65,7 +65,7 @@ class JobFile:
                 if paths and all(path.startswith("torch.nn.") for path in paths):
                     with torch.device("meta"):
                         importing.build(value, key)
-            get_strategy(self._built("strategy", "ddp"))
+            get_strategy(Overrides().strategy(self._built("strategy", "ddp")))
             get_logger(self._built("logger"))
             named_metrics(self._built("metrics"))
 
@@ -89,7 +89,7 @@ class JobFile:
 
     def _check_shape(self) -> None:
         settings, has = self.settings, self._has
-        Arguments(dict.fromkeys(Arguments.model_fields) | self._arguments())
+        checked_arguments(self.settings)
         if not is_recipe(strategy := settings.get("strategy", "ddp")):
             as_mapping(strategy)
         for key in filter(has, (*MODELS, *DATASETS)):
@@ -116,7 +116,7 @@ class JobFile:
             )
 
     def _trainer_recipe(self) -> Mapping[str, Any]:
-        given = self.settings.get("trainer") or _STOCK[self._has("generator")]
+        given: Any = self.settings.get("trainer") or _STOCK[self._has("generator")]
         return given if is_recipe(given) else {TARGET: given}
 
     def _model(self, key: str) -> Any:
@@ -129,9 +129,6 @@ class JobFile:
 
     def _has(self, key: str) -> bool:
         return self.settings.get(key) is not None
-
-    def _arguments(self) -> dict[str, Any]:
-        return {k: v for k, v in self.settings.items() if k in Arguments.model_fields}
 
     def _without_objects(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key not in OBJECTS}

@@ -105,9 +105,8 @@ class Program:
     def _script_overrides(self) -> dict[str, Any]:
         from itw.files import apply_overrides
         from itw.strategies.registry import as_mapping
-        from itw.trainers.arguments import Arguments
         from itw.trainers.overrides import ARGUMENTS
-        from itw.trainers.scripts import normalised
+        from itw.trainers.scripts import checked_arguments, normalised
 
         for word in self.overrides:
             key, equals, _ = word.partition("=")
@@ -117,8 +116,7 @@ class Program:
                     "`lr_scheduler={name: cosine}`, or put -- before the script's own arguments."
                 )
         settings = normalised(apply_overrides({}, self.overrides))
-        given = {k: v for k, v in settings.items() if k in Arguments.model_fields}
-        Arguments(dict.fromkeys(Arguments.model_fields) | given)
+        checked_arguments(settings)
         overrides = {key: value for key, value in settings.items() if key in ARGUMENTS}
         overrides = ({"strategy": self.strategy} if self.strategy else {}) | overrides
         if "strategy" in overrides:

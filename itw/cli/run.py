@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import uuid
 from typing import Annotated
 
@@ -51,7 +52,12 @@ def run(
     program.check()
     count = workers or (default_count() if launch.launcher == "python" else 1)
     if launch.world_size > 1 or (count == 1 and not max_restarts):
-        program.execute()
+        try:
+            program.execute()
+        except (EOFError, BrokenPipeError):
+            # typer would take these for a closed terminal, and hide them.
+            sys.excepthook(*sys.exc_info())
+            raise typer.Exit(1) from None
         return
     traceback = ["--traceback"] * bool(ctx.find_root().params.get("traceback"))
     _supervise(["-m", "itw", *traceback, *program.run_words()], count, max_restarts)

@@ -12,6 +12,7 @@ from itw.config import TrainingConfiguration
 from itw.errors import ConfigurationError, unknown_name
 from itw.files import apply_overrides, read_mapping
 from itw.settings import near_miss
+from itw.trainers.arguments import Arguments
 from itw.trainers.overrides import ARGUMENTS
 
 
@@ -36,7 +37,7 @@ class ScriptParser(argparse.ArgumentParser):
         self.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
         self.add_argument("overrides", nargs="*", metavar="key=value", help="any setting")
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed = self.parse_intermixed_args(args, namespace)
         if parsed.resume and "=" in parsed.resume and not os.path.exists(parsed.resume):
             parsed.overrides.insert(0, parsed.resume)
@@ -77,6 +78,11 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], Trainin
     return arguments, TrainingConfiguration(
         {k: v for k, v in settings.items() if k not in ARGUMENTS}
     )
+
+
+def checked_arguments(settings: Mapping[str, Any]) -> Arguments:
+    """The trainer's plain arguments among `settings`, in their true types."""
+    return Arguments({name: settings.get(name) for name in Arguments.model_fields})
 
 
 def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,68 @@
+"""The callback through which `itw scale` times a trial, on every worker."""
+
+from __future__ import annotations
+
+import resource
+import statistics
+import sys
+import time
+
+import torch
+
+from itw.cli.trials import Trial
+from itw.errors import DataError
+from itw.trainers.callbacks import Callback
+from itw.trainers.trainer import TorchTrainer
+
+
+class Probe(Callback):
+    """Times each update from the end of the one before. The work between epochs is left out."""
+
+    def __init__(self) -> None:
+        self._trial = Trial.current()
+        plan = self._trial.plan
+        self._warmup, self._updates = plan["warmup"], plan["updates"]
+        self._seconds: list[float] = []
+        self._data: list[float] = []
+
+    def on_epoch_start(self, trainer: TorchTrainer) -> None:
+        self._began, self._data_before = time.perf_counter(), trainer.seconds["data"]
+
+    def on_step_end(self, trainer: TorchTrainer) -> None:
+        if trainer.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._seconds.append(time.perf_counter() - self._began)
+        self._data.append(trainer.seconds["data"] - self._data_before)
+        if len(self._seconds) == self._warmup + self._updates:
+            self._finish(trainer)
+        self.on_epoch_start(trainer)
+
+    def on_run_end(self, trainer: TorchTrainer) -> None:
+        raise DataError(
+            f"The job stopped itself after {len(self._seconds)} updates. Lower --updates and "
+            "--warmup."
+        )
+
+    def _finish(self, trainer: TorchTrainer) -> None:
+        seconds, data = self._seconds[self._warmup :], self._data[self._warmup :]
+        own = statistics.fmean(data), _peak_memory(trainer.device)
+        waits, peaks = zip(*trainer.strategy.allgather_obj(own), strict=True)
+        report = {
+            "workers": trainer.strategy.global_world_size(),
+            "strategy": trainer.strategy.name,
+            "device": trainer.device.type,
+            "batch_size": trainer.config.batch_size,
+            "global_batch_size": trainer.config.global_batch_size,
+            "seconds": statistics.fmean(seconds),
+            "standard_error": statistics.stdev(seconds) / len(seconds) ** 0.5,
+            "data_seconds": statistics.fmean(waits),
+            "peak_bytes": max(peaks),
+        }
+        self._trial.finish(report)
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
