@@ -66,3 +66,14 @@ def test_the_users_address_and_port_win_and_horovod_opens_nothing_wider(cluster,
     for member in (first, second):
         addresses = {address for address, port in member["listening"] if port != 12345}
         assert addresses == {ADDRESSES[member["host"]]}
+
+
+def test_doctor_measures_the_link_between_the_nodes(cluster, tmp_path):
+    line = "srun itw doctor --strategies ddp --json >report.json"
+    cluster.sbatch("--nodes=2", "--wrap", line, cwd=tmp_path).succeed()
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    checks = {check["name"]: check for check in report["checks"]}
+    assert (report["launcher"]["name"], report["launcher"]["workers"]) == ("srun", 2)
+    assert checks["bandwidth"]["figures"]["bytes_per_second"] > 0
+    assert checks["ddp"]["status"] == "ok"

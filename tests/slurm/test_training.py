@@ -48,6 +48,14 @@ def test_with_no_arguments_a_script_trains_mnist(cluster, tmp_path):
     assert itw.load_weights(tmp_path / f"outputs/job-{job.id}/checkpoints")
 
 
+def test_a_config_file_runs_on_both_nodes(cluster, tmp_path):
+    words = [ROOT / "use_cases/mnist/job.yaml", "max_steps=2", "checkpoints_location=saved"]
+    cluster.sbatch(ROOT / "slurm/ddp.sh", *words, cwd=tmp_path).succeed()
+    # Two workers that had not joined one launch would each have started a run.
+    (run,) = (tmp_path / "saved").glob("run-*")
+    assert list(run.glob("*-step2-*"))
+
+
 def test_a_warned_job_requeues_and_finishes_on_fewer_nodes(cluster, tmp_path):
     job = train(cluster, tmp_path, "ddp", "slow", options=["--nodes=1-2"])
     job.wait_for("crawling")
