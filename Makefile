@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup test lint
+.PHONY: demo setup test lint containers
 
 ## Train MNIST on two workers. Compiles nothing and needs no root.
 demo: .venv/.base
@@ -19,6 +19,14 @@ lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/shellcheck" --external-sources .ci/run containers/*.sh itw/cli/job.sh \
+		$(filter-out slurm/site.sh,$(wildcard slurm/*.sh))
+	"$(BIN)/hadolint" containers/Dockerfile
+
+## Build the Docker and Apptainer images, and train in each. See docs/containers.md.
+containers: setup
+	containers/build.sh
+	"$(BIN)/pytest" tests/slurm/check_images.py
 
 .venv/.base: setup.cfg constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
