@@ -138,6 +138,7 @@ class TrainingConfiguration(OptimizerSettings):
     """All settings of a run; docs/configuration.md describes each. Users' own keys are kept."""
 
     model_config = ConfigDict(extra="allow")
+    derived = ("batch_size", "global_batch_size")
 
     batch_size: Size = 32
     global_batch_size: Size | None = None

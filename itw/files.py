@@ -72,7 +72,7 @@ def apply_overrides(mapping: Mapping[str, Any], overrides: Sequence[str]) -> dic
         parts = key.strip().split(".")
         if not equals or not all(parts) or key.startswith("-"):
             raise ConfigurationError(
-                f"{source} is not of the form key=value, such as `config.optim_lr=1e-3`."
+                f"{source} is not of the form key=value, such as `optim_lr=1e-3`."
             )
         holder: Any = result
         for depth, part in enumerate(parts):

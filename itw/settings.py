@@ -5,11 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
 from itw.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    # Or type checkers would give each subclass a constructor of its fields, not the one below.
+    BaseModel = Any
+else:
+    from pydantic import BaseModel
 
 
 def _not_bool(value: Any) -> Any:
@@ -75,6 +81,8 @@ class Settings(BaseModel):
     )
     aliases: ClassVar[dict[str, str]] = {}
     synonyms: ClassVar[dict[str, str]] = {}
+    derived: ClassVar[tuple[str, ...]] = ()
+    """Settings for which None means the same as leaving them out."""
 
     def __init__(self, settings: Any = None, /, **more: Any) -> None:
         if isinstance(settings, Settings):
@@ -83,10 +91,10 @@ class Settings(BaseModel):
             raise ConfigurationError(
                 f"Settings must be a mapping of names to values, not {type(settings).__name__}."
             )
+        named = self.with_true_names(settings or {}) | self.with_true_names(more, settings)
+        chosen = {k: v for k, v in named.items() if v is not None or k not in self.derived}
         try:
-            super().__init__(
-                **{**self.with_true_names(settings or {}), **self.with_true_names(more, settings)}
-            )
+            super().__init__(**chosen)
         except ValidationError as error:
             raise _explain(error) from None
 
@@ -94,6 +102,8 @@ class Settings(BaseModel):
         try:
             for key, item in self.with_true_names({name: value}, self.__dict__).items():
                 super().__setattr__(key, item)
+                if item is None and key in self.derived:
+                    self.model_fields_set.discard(key)
         except ValidationError as error:
             raise _explain(error) from None
 
@@ -124,8 +134,7 @@ class Settings(BaseModel):
                 raise ConfigurationError(
                     f"{name} is given twice, as {named[name]!r} and (under {key!r}) as {value!r}."
                 )
-            if value is not None or name != "batch_size":
-                named[name] = value
+            named[name] = value
         return named
 
     @classmethod

@@ -22,14 +22,18 @@ Tell = Callable[[str], None]
 _WEIGHTS_ONLY = "To take only the weights, set initial_weights instead of resume."
 
 
-def restore_modules(checkpoint: Checkpoint, modules: Mapping[str, nn.Module]) -> None:
-    """Every key and shape must match; nothing is changed unless all do."""
+def check_modules(checkpoint: Checkpoint, modules: Mapping[str, nn.Module]) -> None:
+    """Every key and shape must match."""
     saved = checkpoint.manifest["modules"]
     problems = []
     for name, module in modules.items():
         shapes = {key: _shape(checkpoint, entry) for key, entry in saved.get(name, {}).items()}
         problems += _differences(name, module, shapes)
     _refuse(checkpoint.path, problems)
+
+
+def restore_modules(checkpoint: Checkpoint, modules: Mapping[str, nn.Module]) -> None:
+    saved = checkpoint.manifest["modules"]
     for name, module in modules.items():
         own = {*module.parameters(), *module.buffers()}
         computed = {}

@@ -141,7 +141,8 @@ class Job:
 
     def _calls(self) -> int:
         """Collectives begun so far. A worker that waits for another has begun more than it."""
-        for group in list(dist.distributed_c10d._world.pg_map):
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        for group in groups:
             if group.size() == self.world_size > 1:
                 # Kept by id, so that the total does not fall when a group is destroyed.
                 with contextlib.suppress(RuntimeError):

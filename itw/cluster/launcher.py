@@ -82,6 +82,7 @@ def _horovodrun(env: Environment) -> Launch | None:
 
 
 def _mpirun(env: Environment) -> Launch | None:
+    address: str | None
     if "SLURM_JOB_NODELIST" in env:
         address = first_host(env["SLURM_JOB_NODELIST"])
     else:

@@ -63,7 +63,7 @@ class ShardedLoader:
         self.recipe = Recipe(
             dataset, peers, sizes, bool(shuffle), sampler, batch_sampler, collate_fn, options
         )
-        self.recipe.seed = generator and generator.initial_seed()
+        self.recipe.seed = generator.initial_seed() if generator else None
         self.source = _source_for(self.recipe)
         self.driver: Callable[[], Iterator[Any]] | None = None
         """Set by a trainer, so that a plain loop over this loader goes through its machinery."""

@@ -63,6 +63,7 @@ class TorchDistributedStrategy(Collectives):
         """Closed by `clean_up`."""
         self._job: Job | None = None
         self._device: torch.device | None = None
+        self.syncs = True
         self._scale = 1.0
         self._leaf_hooks = gradients.LeafHooks()
         self.hand_back()

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from itw.errors import ConfigurationError, UnsupportedError
 from itw.files import read_mapping
-from itw.settings import numbers_from_text
+from itw.settings import Settings, Size, near_miss, numbers_from_text
 from itw.strategies.base import StrategyOptions
 
 _AS_TRAINER_SETTING = {
@@ -43,6 +43,13 @@ class DeepSpeedOptions(StrategyOptions):
     config: dict[str, Any] | Path | None = None
 
 
+class _SharedKeys(Settings):
+    train_batch_size: Size | None = None
+    train_micro_batch_size_per_gpu: Size | None = None
+    gradient_accumulation_steps: Size | None = None
+    gradient_clipping: Annotated[float, Field(ge=0)] | None = None
+
+
 class EngineConfig:
     """The options and the user's JSON as one."""
 
@@ -51,6 +58,11 @@ class EngineConfig:
         self.source = f"The DeepSpeed config{f' {given}' if isinstance(given, Path) else ''}"
         users = read_mapping(given) if isinstance(given, Path) else given or {}
         self._rest = _without_auto(numbers_from_text(users))
+        known = ("zero_optimization", *_AS_TRAINER_SETTING, *_REFUSED)
+        for key in self._rest.keys() - known:
+            # DeepSpeed would pass over it in silence.
+            if meant := near_miss(str(key), known):
+                raise ConfigurationError(f"{self.source} has {key!r}. Did you mean {meant!r}?")
         for key, fix in _REFUSED.items():
             if key in self._rest:
                 raise UnsupportedError(f"{self.source} has a {key!r} section. Remove it. {fix}")
@@ -77,16 +89,20 @@ class EngineConfig:
         }
 
     def _take_trainer_settings(self) -> dict[str, Any]:
-        settings = {
-            name: self._rest.pop(key) or None
-            for key, name in _AS_TRAINER_SETTING.items()
-            if key in self._rest
-        }
+        given = {key: self._rest.pop(key) for key in _AS_TRAINER_SETTING if key in self._rest}
+        checked = self._checked(_SharedKeys, given).given()
+        settings = {_AS_TRAINER_SETTING[key]: value or None for key, value in checked.items()}
         for key, precision in _PRECISIONS.items():
             enabled = str(self._section(self._rest, key).get("enabled")).lower() == "true"
             if enabled and settings.setdefault("precision", precision) != precision:
                 raise ConfigurationError(f"{self.source} enables both bf16 and fp16.")
         return settings
+
+    def _checked(self, kind: type[Settings], values: dict[str, Any]) -> Settings:
+        try:
+            return kind(values)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{self.source}: {error}") from None
 
     def _section(self, config: dict[str, Any], key: str) -> dict[str, Any]:
         section = config.pop(key, None) or {}
@@ -97,7 +113,7 @@ class EngineConfig:
     def _agree(self, options: DeepSpeedOptions, name: str, in_file: Any) -> Any:
         if in_file is None:
             return getattr(options, name)
-        in_file = getattr(DeepSpeedOptions({name: in_file}), name)
+        in_file = getattr(self._checked(DeepSpeedOptions, {name: in_file}), name)
         if options.is_set(name) and getattr(options, name) != in_file:
             raise ConfigurationError(
                 f"{self.source} means {name}={in_file}, but the strategy has "

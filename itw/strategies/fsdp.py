@@ -66,9 +66,8 @@ class _ShardedReplica(WatchedReplica):
         }
         self._unwatched = set(self.trained)
         self._earlier: set[int] = set()
-        self._mesh = DeviceMesh.from_group(
-            torch.distributed.group.WORLD, self.strategy.device().type
-        )
+        world: Any = torch.distributed.group.WORLD
+        self._mesh = DeviceMesh.from_group(world, self.strategy.device().type)
         self._holder = Holder(self.module)
         self._units: list[Any] = [*blocks, self._holder]
         with changes_recorded(self.module, self.undo):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,12 +35,8 @@ def get_strategy(strategy: Any = "ddp") -> TorchDistributedStrategy:
     if isinstance(strategy, TorchDistributedStrategy):
         return strategy
     options = as_mapping(strategy)
-    try:
+    with _blaming(strategy):
         return _entry(options.pop("name")).load()(**options)
-    except ConfigurationError as error:
-        if _is_preset(strategy):
-            raise type(error)(f"{strategy}: {error}") from None
-        raise
 
 
 def as_mapping(strategy: Any) -> dict[str, Any]:
@@ -58,7 +55,19 @@ def as_mapping(strategy: Any) -> dict[str, Any]:
     if "name" not in options:
         where = f"{strategy} " if _is_preset(strategy) else "A strategy mapping "
         raise ConfigurationError(f"{where}needs a name: one of {', '.join(_BUILT_IN)}.")
-    return options | {"name": _entry(options["name"]).name}
+    with _blaming(strategy):
+        return options | {"name": _entry(options["name"]).name}
+
+
+@contextlib.contextmanager
+def _blaming(strategy: Any) -> Iterator[None]:
+    """Name the preset in an error about its contents."""
+    try:
+        yield
+    except ConfigurationError as error:
+        if _is_preset(strategy):
+            raise type(error)(f"{strategy}: {error}") from None
+        raise
 
 
 def _is_preset(strategy: Any) -> bool:

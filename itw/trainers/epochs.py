@@ -200,7 +200,7 @@ class Epochs:
         run, cursor = self._run, self._run.cursor
         trained = {name: total / weight for name, (total, weight) in cursor.losses.items()}
         trained |= run.train_tally.totals(run.strategy)
-        row = {"epoch": cursor.epoch, "step": cursor.step}
+        row: dict[str, Any] = {"epoch": cursor.epoch, "step": cursor.step}
         row |= {f"train_{name}": value for name, value in trained.items()} | run.row
         row |= {**cursor.learning_rates, "skipped_updates": cursor.skipped}
         timings = run.reporter.timings()

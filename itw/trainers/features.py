@@ -96,12 +96,21 @@ def _convert(tensor: torch.Tensor, **to: Any) -> None:
         tensor.data = tensor.data.to(**to)
 
 
+class _AnyBatchNorm(_BatchNorm):
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+
+
 def _synchronise(layer: _BatchNorm, strategy: Any, undo: contextlib.ExitStack) -> None:
     if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
         raise UnsupportedError(
             f"sync_batchnorm would replace {type(layer).__name__}'s own forward. Make it a module "
             "that holds a plain BatchNorm."
         )
+
+    if type(layer) is nn.SyncBatchNorm:
+        # DDP refuses that class on a CPU, whatever its forward is.
+        undo.callback(setattr, layer, "__class__", nn.SyncBatchNorm)
+        layer.__class__ = _AnyBatchNorm  # type: ignore[assignment]
 
     @torch.compiler.disable
     def forward(layer: _BatchNorm, inputs: torch.Tensor) -> torch.Tensor:
@@ -114,8 +123,10 @@ def _recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
     def recomputing_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(block, *args, **kwargs)
-        options = {} if torch.compiler.is_compiling() else {"context_fn": partial(_contexts, block)}
-        return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False, **options)
+        options: dict[str, Any] = {"use_reentrant": False}
+        if not torch.compiler.is_compiling():
+            options["context_fn"] = partial(_contexts, block)
+        return checkpoint(partial(forward, block, **kwargs), *args, **options)
 
     return recomputing_forward
 

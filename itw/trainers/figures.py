@@ -139,7 +139,7 @@ def _state(metric: Any) -> dict[str, Any] | None:
 
 
 def _merged(metric: Any, states: list[dict[str, Any]]) -> dict[str, Any]:
-    merged = {}
+    merged: dict[str, Any] = {}
     for key, reduce in metric._reductions.items() if states else ():
         values = [state[key] for state in states]
         if isinstance(values[0], list):

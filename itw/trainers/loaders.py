@@ -20,7 +20,7 @@ def carry_over_sizes(config: TrainingConfiguration, workers: int, saved: Any) ->
     batch, update = config.batch_sizes(workers)
     if saved:
         batch = config.batch_size if config.is_set("batch_size") else saved["batch"]
-        update = config.global_batch_size if _chose_update(config) else saved["update"]
+        update = update if config.is_set("global_batch_size") else saved["update"]
     config.derive(batch_size=min(batch, update), global_batch_size=update)
 
 
@@ -29,9 +29,11 @@ def adopt_for_training(run: Run, given: Any, saved: Any) -> ShardedLoader:
     loader = _adopt(run, given, "train")
     recipe = loader.recipe
     batch = config.batch_size if recipe.batch_sampler is not None else recipe.sizes.batch
-    update = config.global_batch_size if saved or _chose_update(config) else batch * workers
+    update = (
+        config.global_batch_size if saved or config.is_set("global_batch_size") else batch * workers
+    )
     assert update is not None
-    by_samples = _chose_update(config) and not config.is_set("batch_size")
+    by_samples = config.is_set("global_batch_size") and not config.is_set("batch_size")
     recipe.sizes = Sizes(
         min(batch, update),
         update,
@@ -86,10 +88,6 @@ def require_same_data(loader: ShardedLoader, saved: Any, position: int) -> None:
             f"now has {_samples(loader)}. Use the same data, or take only the weights with "
             "initial_weights."
         )
-
-
-def _chose_update(config: TrainingConfiguration) -> bool:
-    return config.is_set("global_batch_size") and config.global_batch_size is not None
 
 
 def _adopt(run: Run, given: Any, split: str) -> ShardedLoader:

@@ -39,13 +39,15 @@ def resume(run: Run, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
 
 
 def restore(run: Run, checkpoint: Checkpoint, *, weights_only: bool) -> None:
-    inventory, modules = run.inventory(), run.inventory().modules
-    saved = checkpoint.manifest["modules"]
+    """Nothing is changed unless everything fits."""
+    inventory = run.inventory()
+    modules, saved = inventory.modules, checkpoint.manifest["modules"]
     if weights_only and saved.keys() & modules.keys():
         modules = {name: m for name, m in modules.items() if name in saved}
-    elif not weights_only:
-        restoring.check_optimizers(checkpoint, inventory)
     _settle(run)
+    restoring.check_modules(checkpoint, modules)
+    if not weights_only:
+        restoring.check_optimizers(checkpoint, inventory)
     restoring.restore_modules(checkpoint, modules)
     if not weights_only:
         restoring.restore_training_state(checkpoint, inventory, run.saver.first_settings, run.tell)

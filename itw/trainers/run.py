@@ -80,7 +80,6 @@ class Run:
                 self.is_ready = True
                 yield
                 self.saver.wait()
-                strategy.barrier()  # After this, any worker can read the checkpoints.
             failed = False
         finally:
             self.is_live = False
@@ -224,7 +223,7 @@ class Run:
         self._set_up_models()
         self._restore(checkpoint, saved)
         if trainer.train_dataloader:
-            self.saver.open(checkpoint and checkpoint.path)
+            self.saver.open(checkpoint.path if checkpoint else None)
         if datasets is not None:
             self.reporter.open()
 
@@ -294,8 +293,13 @@ class Run:
         self.saver.take_stock(inventory)
 
     def _restore(self, checkpoint: Checkpoint | None, saved: dict[str, Any]) -> None:
+        loaded, self.trainer._loaded = self.trainer._loaded, None
         if checkpoint:
             resuming.resume(self, checkpoint, saved)
+        elif loaded:
+            # load_checkpoint came before this run, whose set-up may have built the model anew.
+            if loaded[1]() is not self.trainer.model:
+                resuming.load_initial_weights(self, str(loaded[0]))
         elif self.config.initial_weights:
             resuming.load_initial_weights(self, self.config.initial_weights)
 

@@ -17,7 +17,7 @@ from itw.checkpoint.inventory import Inventory
 from itw.checkpoint.reading import Checkpoint
 from itw.checkpoint.writing import Contents, Writer
 from itw.cluster.launcher import job_identity
-from itw.errors import CheckpointError, ConfigurationError
+from itw.errors import CheckpointError, ConfigurationError, ItwError
 from itw.messages import notice
 from itw.strategies.pieces import piece_of
 from itw.trainers import loaders
@@ -112,6 +112,7 @@ class Saver:
 
     def after_update(self) -> None:
         run = self._run
+        self._raise_failure()
         self._collect_finished(wait=False)
         self.save_requested()
         every = run.config.checkpoint_every_steps
@@ -149,7 +150,7 @@ class Saver:
                 "The optimizer state is sharded, so call save_checkpoint on every worker."
             )
         self._write([], name, notes, self._writers if sharded else 1)
-        self.wait()
+        self._writer.finish()
         self._writer.free()
 
     def path_of(self, name: Any) -> Path:
@@ -159,13 +160,15 @@ class Saver:
             run.control.exchange()
             self.save_requested()
         self.wait()
-        self._peers.barrier()
         folder = self.folder or self.location
         plain_name = len(Path(name).parts) == 1 and not Path(name).is_dir()
         return folder / name if folder and plain_name else Path(name)
 
     def wait(self) -> None:
+        """A collective. Afterwards any worker can read what has been saved."""
         self._collect_finished(wait=True)
+        self._run.control.exchange(listen=False)
+        self._raise_failure()
 
     def close(self, *, failed: bool) -> None:
         try:
@@ -212,11 +215,19 @@ class Saver:
         }
 
     def _collect_finished(self, *, wait: bool) -> None:
-        path = self._writer.finish(wait=wait)
+        try:
+            path = self._writer.finish(wait=wait)
+        except ItwError as error:
+            self._run.control.ask("save_failed", error)  # So that all workers raise it together.
+            return
         if path and self._run.config.log_checkpoints and self._run.reporter.is_open:
             with self._peers.long_task():
                 if self._peers.is_main_worker:
                     self._run.trainer.log(path, f"checkpoints/{path.name}", kind="artifact")
+
+    def _raise_failure(self) -> None:
+        for error in self._run.control.take("save_failed"):
+            raise error
 
     def _claim(self, resumed_from: Path | None) -> tuple[Path, int, Path]:
         assert self.location is not None

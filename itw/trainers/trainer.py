@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,6 +86,7 @@ class TorchTrainer:
         self.evaluation_figures: dict[str, Any] = {}
         self._run: Run | None = None
         self._made = defaults.Made()
+        self._loaded: tuple[Path, weakref.ref[nn.Module]] | None = None
 
     def execute(
         self, train_dataset: Any = None, validation_dataset: Any = None, test_dataset: Any = None
@@ -272,6 +274,7 @@ class TorchTrainer:
         with self._in_use() as run:
             checkpoint = finding.open_whole(self.strategy, run.saver.path_of(name))
             resuming.restore(run, checkpoint, weights_only=not live)
+        self._loaded = None if live else (checkpoint.path, weakref.ref(self.model))
 
     # Evaluation, on every worker, before, during or after a run
 
