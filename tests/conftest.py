@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.pool import Job, Pool, need_engine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def pools():
+    # The GPU tests start workers of their own; these compare with plain PyTorch on the CPU.
+    started = {n: Pool(n, env={"CUDA_VISIBLE_DEVICES": ""}) for n in (1, 2, 3)}
+    yield started
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture
+def jobs(pools, tmp_path):
+    def make(label, workers):
+        need_engine(label)
+        return Job(label, pools[workers], tmp_path)
+
+    return make
+
+
+@pytest.fixture
+def job(request, jobs):
+    return jobs(*request.param)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """For a trainer in the test's own process, which must leave no variable behind."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    before = dict(os.environ)
+    yield tmp_path
+    changed = {name for name, _ in before.items() ^ os.environ.items()}
+    # torch's compiler notes its cache folder there when an optimizer first imports it.
+    assert changed <= {"PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR", "CUBLAS_WORKSPACE_CONFIG"}

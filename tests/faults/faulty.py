@@ -1,0 +1,65 @@
+"""A job in which one worker goes wrong: `faulty.py STRATEGY FAULT RANK`."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+from torch.utils.data import Dataset
+
+import itw
+from tests.support import problems as p
+from tests.support.pool import STRATEGIES
+
+label, fault, culprit = sys.argv[1:]
+strategy = itw.get_strategy(STRATEGIES[label])
+
+
+def go_wrong(place):
+    if not fault.endswith(place) or strategy.global_rank() != int(culprit):
+        return
+    print(f"fault at {time.time()}", flush=True)
+    if fault.startswith("raise"):
+        raise ValueError("this sample is bad")
+    if fault.startswith("die"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault.startswith("exit"):
+        sys.exit(0)
+    if fault.startswith("freeze"):
+        ctypes.PyDLL(None).sleep(600)  # Holds the interpreter lock.
+    time.sleep(600)
+
+
+class Samples(Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        if index >= 18:
+            go_wrong("data")
+        return p.data(60)[index]
+
+
+class Trainer(itw.TorchTrainer):
+    def compute_loss(self, batch):
+        late = self.train_glob_step >= 3
+        if late:
+            go_wrong("forward")
+        loss = super().compute_loss(batch)
+        loss.register_hook(lambda _: go_wrong("backward") if late else None)
+        return loss
+
+
+if fault.endswith("loop"):
+    model = p.network()
+    strategy = itw.TorchDDPStrategy(worker_timeout=4)
+    model, optimizer, _ = strategy.distributed(model, p.sgd(model))
+    p.plain_loop(
+        model, strategy.create_dataloader(p.data(), 2), optimizer, after=lambda: go_wrong("loop")
+    )
+else:
+    config = {"worker_timeout": 600 if "patient" in fault else 4, "checkpoint_every_steps": 1}
+    p.trainer(strategy, kind=Trainer, config=config, checkpoints_location="saved").execute(
+        Samples()
+    )

@@ -1,0 +1,130 @@
+"""Promise 3: a worker that raises, dies or stalls ends the job, and is the one named."""
+
+import contextlib
+import re
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import itw
+from tests.support import problems as p
+from tests.support.pool import need_engine
+from tests.support.processes import Command, run, torchrun
+
+FAULTY = Path(__file__).with_name("faulty.py")
+
+
+@contextlib.contextmanager
+def bare_workers(count, folder, *arguments, only=None, **env):
+    """Workers with no launcher above them, so that nothing but itw can end them."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    env |= {"WORLD_SIZE": count, "CUDA_VISIBLE_DEVICES": ""}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Command(sys.executable, FAULTY, *arguments, cwd=folder, env=env | {"RANK": rank})
+            )
+            for rank in only or range(count)
+        ]
+
+
+def end_of(label, fault, culprit, folder, count=2):
+    """Each worker's output, once all have ended, and the seconds that took after the fault."""
+    need_engine(label)
+    with bare_workers(count, folder, label, fault, culprit) as workers:
+        codes = [worker.wait(120) for worker in workers]
+        ended = time.time()
+        assert not [process for worker in workers for process in worker.alive()]
+    outputs = [worker.output for worker in workers]
+    assert all(code for rank, code in enumerate(codes) if (rank, fault[:4]) != (culprit, "exit")), (
+        outputs
+    )
+    named = set(re.findall(r"Workers? (\d+) \(host", "".join(outputs)))
+    assert named == {str(culprit)}, outputs
+    for rank, output in enumerate(outputs):
+        assert rank == culprit or "Traceback" not in output, output
+    return outputs, ended - float(re.search(r"fault at (\S+)", outputs[culprit])[1])
+
+
+@pytest.mark.parametrize(
+    ("label", "fault", "culprit"),
+    [
+        ("ddp", "raise-data", 1),
+        ("horovod", "raise-data", 1),
+        ("fsdp", "raise-backward", 0),
+        ("zero2", "raise-data", 1),
+        ("accelerate", "raise-data", 1),
+        ("ddp", "raise-loop", 1),
+    ],
+)
+def test_a_worker_that_raises_shows_its_own_error(tmp_path, label, fault, culprit):
+    outputs, seconds = end_of(label, fault, culprit, tmp_path)
+    assert seconds < 10
+    assert (
+        "in go_wrong" in outputs[culprit] and f"Raised on worker {culprit} of 2" in outputs[culprit]
+    )
+    assert "failed with ValueError: this sample is bad" in outputs[1 - culprit]
+
+
+@pytest.mark.parametrize(
+    ("label", "fault", "culprit", "count", "said"),
+    [
+        ("ddp", "die-backward", 1, 3, "died"),
+        ("horovod", "die-forward", 0, 2, "died"),
+        ("fsdp", "exit-data", 1, 2, "exit"),
+    ],
+)
+def test_a_worker_that_dies_is_named(tmp_path, label, fault, culprit, count, said):
+    outputs, seconds = end_of(label, fault, culprit, tmp_path, count)
+    assert seconds < 10
+    assert all(said in output.lower() for rank, output in enumerate(outputs) if rank != culprit)
+    survivor = itw.load_weights(tmp_path / "saved")
+    updates = p.batches(p.data(60), 6)
+    assert any(
+        all((survivor[key] - value).abs().max() < 1e-5 for key, value in weights.items())
+        for weights in (p.plain_loop(p.network(), updates[:steps])[0] for steps in (2, 3))
+    )
+
+
+@pytest.mark.parametrize(
+    ("label", "fault", "culprit", "count"),
+    [
+        ("ddp", "stall-backward", 1, 3),
+        ("horovod", "stall-backward", 0, 2),
+        ("zero3", "stall-forward", 1, 2),
+        ("fsdp", "freeze-forward", 0, 2),
+        ("accelerate", "freeze-data", 1, 2),
+        ("ddp", "stall-loop", 0, 2),
+        ("none", "stall-data", 0, 1),
+    ],
+)
+def test_a_worker_that_stalls_is_named_with_its_stack(tmp_path, label, fault, culprit, count):
+    outputs, seconds = end_of(label, fault, culprit, tmp_path, count)
+    assert 2 < seconds < 4 + 10
+    assert "in go_wrong" in outputs[culprit]
+
+
+def test_under_torchrun_the_culprits_traceback_is_what_shows(tmp_path):
+    result = run(*torchrun(2), FAULTY, "ddp", "raise-data", 1, cwd=tmp_path, check=False)
+    assert result.returncode and "Raised on worker 1 of 2" in result.output
+    assert "Connection" not in result.output
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    with bare_workers(2, tmp_path, "ddp", "stall-patient-forward", 1) as (main, stuck):
+        stuck.wait_for("fault at")
+        stuck.process.send_signal(signal.SIGINT)
+        stuck.wait_for("Press Ctrl-C again")
+        time.sleep(0.5)
+        stuck.process.send_signal(signal.SIGINT)
+        assert stuck.wait(10) == -signal.SIGINT and main.wait(10) == 1
+
+
+def test_a_worker_that_never_starts_is_named(tmp_path):
+    with bare_workers(2, tmp_path, "ddp", "none", 0, only=[0], ITW_STARTUP_TIMEOUT=1) as (main,):
+        assert main.wait() and "for worker 1 of 2 to start" in main.output
