@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import marshal
 import pickle
 import sys
 import tempfile
@@ -11,7 +12,8 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from types import CodeType
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
@@ -66,9 +68,18 @@ def _join(function: Callable[[], T], workers: int | None) -> T:
     return result if found.rank == 0 else cast(T, pickle.loads(box[0]))
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle drops a function's file name, which a worker's traceback needs.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def _send(function: Callable[[], object], folder: Path) -> None:
     try:
-        (folder / "function").write_bytes(cloudpickle.dumps(function))
+        with (folder / "function").open("wb") as file:
+            _Pickler(file).dump(function)
     except Exception as error:
         raise LaunchError(
             f"The function cannot be sent to the workers: {error}. Create open files, locks, "
@@ -119,5 +130,6 @@ def _failure(outcome: Outcome, folder: Path) -> BaseException:
     error: BaseException = WorkerError(f"Worker {rank} of {outcome.workers} failed.")
     with contextlib.suppress(Exception):  # Not every exception can be rebuilt from its arguments.
         error = pickle.loads(pickled)
-    error.__notes__ = [f"Raised on worker {rank} of {outcome.workers}:\n{trace.rstrip()}"]
+    origin = f"Raised on worker {rank} of {outcome.workers}"
+    error.__notes__ = [f"{origin}:\n{trace.rstrip().removesuffix(f'{origin}.').rstrip()}"]
     return error

@@ -1,0 +1,55 @@
+"""`itw inspect` and `itw export`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from itw.checkpoint import folders
+from tests.cli import toy
+
+
+@pytest.fixture
+def checkpoint(itw_here):
+    Path("job.yaml").write_text(toy.JOB)
+    assert itw_here("run", "job.yaml", "-n", 1).code == 0
+    return folders.resolve("checkpoints")
+
+
+def test_inspect_says_what_is_there(itw_here, checkpoint):
+    result = itw_here("inspect", "checkpoints", "--details")
+    assert result.code == 0
+    facts = (checkpoint.name, "update 6", "2 tensors, 4 values", "SGD", "model/weight [1, 3]")
+    for fact in (*facts, "optim_lr: 0.05", "Whole"):
+        assert fact in result.out
+
+
+@pytest.mark.parametrize("pattern", ["*.safetensors", "manifest.json"])
+@pytest.mark.parametrize("damage", ["flipped", "missing"])
+def test_a_damaged_file_is_named_and_not_exported(itw_here, checkpoint, pattern, damage):
+    (file,) = checkpoint.glob(pattern)
+    content = file.read_bytes()
+    file.unlink()
+    if damage == "flipped":
+        file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    result = itw_here("inspect", checkpoint)
+    assert result.code == 1 and file.name in result.error and "Whole" not in result.out
+    assert file.name in itw_here("export", checkpoint, "model.pt").error
+    assert not Path("model.pt").exists()
+
+
+@pytest.mark.parametrize(("name", "load"), [("a.safetensors", load_file), ("a.pt", torch.load)])
+def test_export_writes_plain_weights_and_replaces_only_on_request(itw_here, checkpoint, name, load):
+    Path(name).write_text("earlier")
+    assert "--force" in itw_here("export", "checkpoints", name).error
+    assert Path(name).read_text() == "earlier"
+    assert itw_here("export", "checkpoints", name, "--force").code == 0
+    torch.testing.assert_close(load(name), toy.by_plain_pytorch(), atol=1e-6, rtol=0)
+
+
+def test_wrong_requests_say_the_fix(itw_here, checkpoint):
+    assert ".safetensors, .pt or .pth" in itw_here("export", checkpoint, "a.onnx").error
+    assert "Choose from" in itw_here("export", checkpoint, "a.pt", "--module", "net").error
+    assert "inside the checkpoint" in itw_here("export", checkpoint, checkpoint / "a.pt").error
+    assert "no checkpoint at nowhere" in itw_here("inspect", "nowhere").error
