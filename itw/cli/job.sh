@@ -228,6 +228,8 @@ itw_finish() {
         exit 143
     fi
     itw_say "$outcome Requeueing job $SLURM_JOB_ID."
+    # Slurm's SIGTERM can arrive before its answer, and a killed scontrol looks like a refusal.
+    trap '' TERM
     scontrol requeue "$SLURM_JOB_ID" && exit 0
     itw_say "error: Slurm refused to requeue the job, so the run is unfinished. Submit it again" \
         "with ITW_OVERRIDES='{\"resume\": \"auto\"}' in the environment."

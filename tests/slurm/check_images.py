@@ -17,7 +17,8 @@ from tests.support.processes import ROOT, run
 TAG = "localhost/itw:latest"
 SIF = ROOT / "containers/images/itw.sif"
 MNIST = "/opt/itw/use_cases/mnist/train.py"
-SETTINGS = ["max_steps=6", "global_batch_size=64", "batch_size=32", "optimizer=sgd"]
+# The rate is high so that six updates move the weights far beyond the tolerance.
+SETTINGS = ["max_steps=6", "batch_size=32", "optimizer=sgd", "optim_lr=0.3"]
 TWO_WORKERS = ["torchrun", "--standalone", "--nproc-per-node=2", MNIST]
 # The image must use its own itw, not the checkout's.
 OUTSIDE = {"PYTHONPATH": ""}
@@ -86,7 +87,9 @@ def home():
 
 def submit(cluster, home, strategy, *words):
     env = {"HOME": home, "USER": "nobody", "ITW_SITE": "checkout/slurm/site.sh", **OUTSIDE}
-    return cluster.sbatch(f"checkout/slurm/{strategy}.sh", *words, cwd=home, env=env, user=65534)
+    job = cluster.sbatch(f"checkout/slurm/{strategy}.sh", *words, cwd=home, env=env, user=65534)
+    job.timeout = 600  # Every worker unpacks the image, and removes it again.
+    return job
 
 
 @pytest.mark.slurm

@@ -141,6 +141,7 @@ class Job:
     def __init__(self, cluster, job_id):
         self.cluster = cluster
         self.id = job_id
+        self.timeout = 240
         self._log = Path(re.search(r"StdOut=(.*?\.out)\n", self._record(), re.DOTALL)[1])
 
     def _record(self):
@@ -159,14 +160,14 @@ class Job:
         self.wait_for_state(*ENDED)
         return self["JobState"], int(self["ExitCode"].split(":")[0]), int(self["Restarts"])
 
-    def wait_for_state(self, *states, timeout=240):
-        wait_until(lambda: self["JobState"] in states, self._describe, timeout)
+    def wait_for_state(self, *states):
+        wait_until(lambda: self["JobState"] in states, self._describe, self.timeout)
 
-    def wait_for(self, text, count=1, timeout=180):
+    def wait_for(self, text, count=1):
         def seen():
             return self.output.count(text) >= count
 
-        wait_until(lambda: seen() or self["JobState"] in ENDED, self._describe, timeout)
+        wait_until(lambda: seen() or self["JobState"] in ENDED, self._describe, self.timeout)
         assert seen(), f"{text!r} never appeared. {self._describe()}"
 
     def succeed(self, restarts=0):
