@@ -146,7 +146,7 @@ def test_a_deepspeed_json_is_merged_in(job):
         ),
         (zero(2, config={"optimizer": {"type": "Adam"}}), {}, "'optimizer' section"),
         (zero(2, config={"train_batch_size": 8}), {}, "global_batch_size 8, but .* has 6"),
-        (zero(2, config={"gradient_clipping": 1}), {"grad_clip_norm": 2}, "grad_clip_norm 1, but"),
+        (zero(2, config={"gradient_clipping": 1}), {"grad_clip_norm": 2}, "grad_clip_norm 1.0, but"),
         (
             zero(2, config={"bf16": {"enabled": True}}),
             {"precision": "fp32"},

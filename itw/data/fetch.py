@@ -44,9 +44,10 @@ class Fetcher(Dataset[Any]):
 
     def __getitem__(self, order: Order) -> Any:
         if self._tensors:
-            index = torch.as_tensor(order.indices)
-            index = index if self._subset is None else self._subset[index]
-            return [tensor[index] for tensor in self._tensors]
+            index = _from_start(order.indices, len(self.dataset))
+            index = index if self._subset is None else self._subset.index_select(0, index)
+            # index_select copies whole rows, several times as fast as tensor[index].
+            return [tensor.index_select(0, index.to(tensor.device)) for tensor in self._tensors]
         self.tell_epoch(order.epoch)
         seed_all(*order.seed_key)
         if self.is_function:
@@ -91,6 +92,16 @@ def _plain_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
     if type(dataset) is Subset:
         tensors, inner = _plain_tensors(dataset.dataset)
         if tensors:
-            indices = torch.as_tensor(dataset.indices, dtype=torch.int64)
+            given = dataset.indices
+            given = given.tolist() if isinstance(given, Tensor) else given
+            indices = _from_start(given, len(dataset.dataset))
             return tensors, indices if inner is None else inner[indices]
     return (), None
+
+
+def _from_start(indices: Any, length: int) -> Tensor:
+    """The plan's own order is a tensor. A user's indices may count from the end."""
+    if isinstance(indices, Tensor):
+        return indices
+    index = torch.as_tensor(indices, dtype=torch.int64)
+    return torch.where(index < 0, index + length, index)

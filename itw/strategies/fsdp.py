@@ -102,6 +102,7 @@ class _ShardedReplica(WatchedReplica):
         return [module for module in reversed(list(self.module.modules())) if module in chosen]
 
     def _shard(self, unit: Any, members: list[int]) -> None:
+        from torch.distributed._composable_state import _module_state_mapping
         from torch.distributed.fsdp import fully_shard
 
         strategy, shapes = self.strategy, {at: self.originals[at].shape for at in members}
@@ -111,6 +112,7 @@ class _ShardedReplica(WatchedReplica):
             strategy.broadcast_in_place([original])
         reshard = self.options.reshard_after_forward and unit is not self._holder
         fully_shard(unit, mesh=self._mesh, reshard_after_forward=reshard)
+        self.undo.callback(_module_state_mapping.pop, unit, None)  # So it can be sharded again.
         # Or workers that use different parameters would send gradients that do not line up.
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         unit.register_forward_pre_hook(self._watching_hook(members))

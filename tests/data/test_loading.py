@@ -162,7 +162,7 @@ def test_a_batch_sampler_yields_micro_batches(job):
 @on(["ddp"], (1, 3))
 def test_shuffling_depends_on_the_seed_and_epoch_alone(job, jobs):
     def work(strategy):
-        subset = Subset(Subset(ROWS, range(39, -1, -1)), range(20))
+        subset = Subset(Subset(ROWS, range(-1, -41, -1)), torch.arange(20))
         fast = recorded(strategy, subset, 2, shuffle_train=True)
         slow = recorded(strategy, [subset[i] for i in range(20)], 2, shuffle_train=True)
         other = recorded(strategy, subset, 1, None, {"random_seed": 1}, shuffle_train=True)
