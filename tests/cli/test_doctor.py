@@ -37,7 +37,7 @@ def test_an_engine_that_was_asked_for_must_be_installed(itw_here, monkeypatch):
 
 @pytest.mark.slurm
 def test_under_srun_it_checks_the_network(cluster, tmp_path):
-    line = "srun --output=report-%t.json python -m itw doctor --json --strategies ddp"
+    line = "srun -o report-%t.json -e errors.txt python -m itw doctor --json --strategies ddp"
     cluster.sbatch("--nodes=2", "--wrap", line, cwd=tmp_path).succeed()
     _, found = checks((tmp_path / "report-0.json").read_text())
     assert found["network"]["figures"]["nodes"] == ["node1", "node2"]

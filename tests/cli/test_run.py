@@ -73,7 +73,8 @@ def test_a_failing_worker_s_traceback_is_the_only_one(tmp_path):
     with Command("itw", "run", toy.SCRIPT, "-n", 2, "--", "raise", cwd=tmp_path) as command:
         assert command.wait() == 1 and not command.alive()
     assert command.output.count("Traceback") == 1
-    assert "ValueError: planted in the fourth update\nRaised on worker 1 of 2" in command.output
+    assert 'raise ValueError("planted in the fourth update")' in command.output
+    assert "Raised on worker 1 of 2" in command.output
     assert command.output.endswith("Worker 1 of 2 exited with code 1.\n")
 
 
