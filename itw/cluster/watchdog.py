@@ -101,7 +101,7 @@ class Watchdog:
         """Tell the other workers of an error raised inside."""
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
             self.fail(error)
             raise
 

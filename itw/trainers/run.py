@@ -1,13 +1,11 @@
-"""One call of `execute`: sets the parts up, holds them together, and takes them down."""
+"""One call of `execute`: holds the parts together, and takes them down afterwards."""
 
 from __future__ import annotations
 
 import contextlib
 import platform
-import secrets
 import sys
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,27 +13,24 @@ from torch import nn
 
 from itw import __version__
 from itw.checkpoint.inventory import Inventory
-from itw.checkpoint.reading import Checkpoint
 from itw.cluster.signals import Interruptions, record_interruption
 from itw.data.loader import ShardedLoader
-from itw.data.seeds import generators_kept, seed_all
-from itw.errors import ConfigurationError
+from itw.data.seeds import generators_kept
 from itw.messages import notice
 from itw.optim.schedules import Schedulers
 from itw.strategies.replica import Replica
-from itw.trainers import features, loaders, preparation, resuming
+from itw.trainers import features
 from itw.trainers.buffers import Buffers
-from itw.trainers.by_hand import ByHand
 from itw.trainers.callbacks import Hooks
 from itw.trainers.control import Control
 from itw.trainers.epochs import Epochs
 from itw.trainers.evaluation import Evaluation
 from itw.trainers.figures import Tally
+from itw.trainers.guard import Guard
 from itw.trainers.history import Cursor
-from itw.trainers.late_guard import choose_guard
-from itw.trainers.profiling import Profiler
 from itw.trainers.reporting import Reporter
 from itw.trainers.saving import Saver
+from itw.trainers.setting_up import Datasets, set_up
 from itw.trainers.steps import Step
 from itw.trainers.timing import Stopwatch
 from itw.trainers.updates import Phase, Update
@@ -48,6 +43,18 @@ _VERSIONED = ("torch", "numpy", "torchmetrics", "deepspeed", "horovod", "acceler
 
 
 class Run:
+    # Filled in by `set_up`.
+    hooks: Hooks
+    guard: Guard
+    schedulers: Schedulers
+    train_tally: Tally
+    modules: list[nn.Module]
+    trained_modules: list[nn.Module]
+    optimizers: dict[str, torch.optim.Optimizer]
+    buffers: Buffers
+    filler_buffers: Buffers
+    may_step_by_hand: bool
+
     def __init__(self, trainer: TorchTrainer) -> None:
         self.trainer, self.config, self.strategy = trainer, trainer.config, trainer.strategy
         self.cursor, self.control = Cursor(), Control(self.strategy)
@@ -65,7 +72,7 @@ class Run:
         self.module_changes = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def live(self, datasets: tuple[Any, Any, Any] | None) -> Iterator[None]:
+    def live(self, datasets: Datasets | None) -> Iterator[None]:
         """Set up, and afterwards give everything back, also on an error."""
         strategy = self.strategy
         strategy.configure(self.config)
@@ -76,7 +83,7 @@ class Run:
         self.is_live, failed = True, True
         try:
             with self.guarded():
-                self._set_up(datasets)
+                set_up(self, datasets)
                 self.is_ready = True
                 yield
                 self.saver.wait()
@@ -84,7 +91,7 @@ class Run:
         finally:
             self.is_live = False
             with contextlib.ExitStack() as closing:
-                if self.config.gather_model or failed or not strategy.shards_parameters:
+                if self.config.gather_model or not strategy.shards_parameters:
                     closing.callback(self._give_back, borrowed, earlier)
                 closing.callback(self.reporter.close, failed=failed)
                 self.saver.close(failed=failed)
@@ -153,9 +160,8 @@ class Run:
         if timeout and self.config.compile:
             timeout += _COMPILE_SECONDS  # Any new shape of batch can set the compiler off again.
         # Alone in a notebook or a debugger, a pause is not a fault.
-        attended = (
-            self.strategy.job.launch.launcher == "python" and not self.strategy.is_distributed
-        )
+        job = self.strategy.job
+        attended = job.launch.launcher == "python" and job.world_size == 1
         if attended and not self.strategy.options.is_set("worker_timeout"):
             timeout = None
         return self.watchdog.watching(timeout, strict=True)
@@ -163,7 +169,7 @@ class Run:
     def evaluate_split(self, split: str, step: Any) -> torch.Tensor | None:
         """Evaluate each of a split's sets into this epoch's row, and return the first's loss."""
         losses = []
-        for name, loader in _named(getattr(self.trainer, f"{split}_dataloader"), split):
+        for name, loader in self.loaders(split):
             figures = Evaluation(self, loader, scheduled=True).run(step)
             self.row |= {f"{name}_{key}": value for key, value in figures.items()}
             losses.append(figures.get("loss"))
@@ -184,7 +190,21 @@ class Run:
         self.strategy.broadcast_in_place(self.buffers.tensors())
 
     def learning_rates(self) -> dict[str, float]:
-        return {name: float(each.param_groups[0]["lr"]) for name, each in self._rated.items()}
+        several = len(self.optimizers) > 1
+        return {
+            "learning_rate" + f"_{name}" * several: float(optimizer.param_groups[0]["lr"])
+            for name, optimizer in self.optimizers.items()
+        }
+
+    def loaders(self, split: str) -> list[tuple[str, ShardedLoader]]:
+        """A split's loaders, each with the prefix of its columns in the history."""
+        given = getattr(self.trainer, f"{split}_dataloader")
+        named = given if isinstance(given, Mapping) else {"": given}
+        return [
+            (f"{split}_{name}" if name != "" else split, loader)
+            for name, loader in named.items()
+            if isinstance(loader, ShardedLoader)
+        ]
 
     def record(self) -> dict[str, Any]:
         job = self.strategy.job
@@ -208,106 +228,11 @@ class Run:
         if self.strategy.is_main_worker:
             notice(text)
 
-    def _set_up(self, datasets: tuple[Any, Any, Any] | None) -> None:
-        trainer, strategy = self.trainer, self.strategy
-        strategy.complete(self.config)
-        profilers = [Profiler(self.config.profile)] if self.config.profile else []
-        for profiler in profilers:
-            self.module_changes.callback(profiler.close)
-        self.hooks = Hooks(trainer, [*trainer.callbacks, *profilers])
-        self.train_tally = Tally(trainer.metrics, self.device)
-        checkpoint = self.saver.find(trainer.resume, trainer.continues_job)
-        saved = checkpoint.value(checkpoint.manifest["run"]) if checkpoint else {}
-        self._choose_seed(saved.get("seed"))
-        self._set_up_data(datasets, saved.get("data"))
-        self._set_up_models()
-        self._restore(checkpoint, saved)
-        if trainer.train_dataloader:
-            self.saver.open(checkpoint.path if checkpoint else None)
-        if datasets is not None:
-            self.reporter.open()
-
-    def _choose_seed(self, saved: int | None) -> None:
-        given = self.trainer.random_seed
-        own = (
-            saved if saved is not None else given if given is not None else secrets.randbelow(2**31)
-        )
-        self.seed = self.strategy.broadcast_obj(own)
-        if given is None and saved is None:
-            self.tell(f"No random_seed was given, so this run uses {self.seed}.")
-        elif given not in (None, own):
-            self.tell(
-                f"random_seed is {given} now, but the run keeps the {own} that it began with."
-            )
-        self.trainer.torch_rng = torch.Generator().manual_seed(self.seed)
-
-    def _set_up_data(self, datasets: tuple[Any, Any, Any] | None, saved: Any) -> None:
-        trainer = self.trainer
-        loaders.carry_over_sizes(self.config, self.strategy.global_world_size(), saved)
-        trainer.train_dataloader = trainer.validation_dataloader = trainer.test_dataloader = None
-        if datasets is None:
-            return
-        seed_all(self.seed, "data")
-        trainer.create_dataloaders(*datasets)
-        if trainer.train_dataloader is not None:
-            loader = loaders.adopt_for_training(self, trainer.train_dataloader, saved)
-            trainer.train_dataloader, loader.driver = loader, self._training_batches
-        for split in ("validation", "test"):
-            adopted = loaders.adopt_for_evaluation(
-                self, getattr(trainer, f"{split}_dataloader"), split
-            )
-            setattr(trainer, f"{split}_dataloader", adopted)
-            for name, loader in _named(adopted, split):
-                loader.driver = partial(self._evaluation_batches, name, loader)
-
-    def _set_up_models(self) -> None:
-        trainer, strategy = self.trainer, self.strategy
-        self.may_step_by_hand = trainer._has_own_step()
-        strategy.in_trainer, strategy.arms_in_forward = True, self.may_step_by_hand
-        strategy.before_wrap = partial(preparation.before_wrap, self)
-        by_hand = ByHand(self)
-        strategy.on_manual_step = by_hand.before_step
-        strategy.on_manual_zero_grad = by_hand.before_zero_grad
-        seed_all(self.seed, "model")
-        trainer._prepare_models()
-        preparation.distribute(self, self.inventory())
-        inventory = self.inventory()
-        self.modules: list[nn.Module] = list(inventory.outermost().values())
-        self.replicas = [r for r in strategy.replicas if any(map(r.holds, self.modules))]
-        self.trained_modules = [m for m in self.modules if strategy.replica_of(m)]
-        self.buffers, self.filler_buffers = Buffers(self.modules), Buffers(self.modules)
-        many = len(inventory.optimizers) > 1
-        self._rated = {f"learning_rate{f'_{n}' * many}": o for n, o in inventory.optimizers.items()}
-        self.schedulers = Schedulers(
-            (
-                o
-                for o in inventory.others.values()
-                if hasattr(o, "optimizer") and hasattr(o, "step")
-            ),
-            self.config.lr_scheduler_interval,
-        )
-        needs_validation = trainer.train_dataloader and self.schedulers.wait_for("validation")
-        if needs_validation and not (trainer.validation_dataloader and trainer.validation_every):
-            raise ConfigurationError("A plateau schedule needs a validation set to watch.")
-        self.guard = choose_guard(self)
-        self.saver.take_stock(inventory)
-
-    def _restore(self, checkpoint: Checkpoint | None, saved: dict[str, Any]) -> None:
-        loaded, self.trainer._loaded = self.trainer._loaded, None
-        if checkpoint:
-            resuming.resume(self, checkpoint, saved)
-        elif loaded:
-            # load_checkpoint came before this run, whose set-up may have built the model anew.
-            if loaded[1]() is not self.trainer.model:
-                resuming.load_initial_weights(self, str(loaded[0]))
-        elif self.config.initial_weights:
-            resuming.load_initial_weights(self, self.config.initial_weights)
-
-    def _training_batches(self) -> Iterator[Any]:
+    def training_batches(self) -> Iterator[Any]:
         for update in self.epochs.updates():
             yield from update
 
-    def _evaluation_batches(self, name: str, loader: ShardedLoader) -> Iterator[Any]:
+    def evaluation_batches(self, name: str, loader: ShardedLoader) -> Iterator[Any]:
         evaluation = Evaluation(self, loader, scheduled=True)
         yield from evaluation
         self.row |= {f"{name}_{key}": value for key, value in evaluation.figures.items()}
@@ -318,17 +243,11 @@ class Run:
         self.update = self.phase = self.step = None
 
     def _give_back(self, borrowed: bool, earlier: list[Replica]) -> None:
-        strategy, trainer = self.strategy, self.trainer
-        splits = (trainer.train_dataloader, trainer.validation_dataloader, trainer.test_dataloader)
-        for _, loader in (named for given in splits for named in _named(given, "")):
-            loader.driver = None
+        strategy = self.strategy
+        for split in ("train", "validation", "test"):
+            for _, loader in self.loaders(split):
+                loader.driver = None
         with self.module_changes:
             strategy.release([replica for replica in strategy.replicas if replica not in earlier])
         if not borrowed:
             strategy.clean_up()
-
-
-def _named(given: Any, split: str) -> list[tuple[str, Any]]:
-    if isinstance(given, Mapping):
-        return [(f"{split}_{name}", loader) for name, loader in given.items()]
-    return [(split, given)] if isinstance(given, ShardedLoader) else []

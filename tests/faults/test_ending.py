@@ -41,9 +41,7 @@ def end_of(label, fault, culprit, folder, count=2):
         ended = time.time()
         assert not [process for worker in workers for process in worker.alive()]
     outputs = [worker.output for worker in workers]
-    assert all(code for rank, code in enumerate(codes) if (rank, fault[:4]) != (culprit, "exit")), (
-        outputs
-    )
+    assert all(codes), outputs
     named = set(re.findall(r"Workers? (\d+) \(host", "".join(outputs)))
     assert named == {str(culprit)}, outputs
     for rank, output in enumerate(outputs):
