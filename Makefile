@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --constraint constraints.txt
+TWO_WORKERS := "$(BIN)/torchrun" --standalone --nproc-per-node 2
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo setup test lint containers
+.PHONY: demo setup test lint containers bench
 
 ## Train MNIST on two workers. Compiles nothing and needs no root.
 demo: .venv/.base
-	"$(BIN)/torchrun" --standalone --nproc-per-node 2 use_cases/mnist/train.py
+	$(TWO_WORKERS) use_cases/mnist/train.py
 
 ## Leave every engine, tracker and development tool in .venv.
 setup: .venv/.full
@@ -27,6 +28,12 @@ lint: setup
 containers: setup
 	containers/build.sh
 	"$(BIN)/pytest" tests/slurm/check_images.py
+
+## The figures in docs/performance.md. Run it on an idle machine.
+bench: setup
+	$(TWO_WORKERS) benchmarks/speed.py
+	$(TWO_WORKERS) benchmarks/growth.py
+	"$(BIN)/python" benchmarks/start_up.py
 
 .venv/.base: setup.cfg constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

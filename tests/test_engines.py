@@ -89,10 +89,10 @@ def test_fsdp_gathers_one_block_at_a_time(job):
     def work(strategy):
         from torch.distributed.tensor import DTensor
 
-        model, whole = nn.Sequential(*(nn.Linear(256, 256) for _ in range(3))), []
+        model, whole = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3))), []
         look = lambda *_: whole.append([not isinstance(layer.weight, DTensor) for layer in model])  # noqa: E731
         model[1].register_forward_pre_hook(look)
-        rows = torch.ones(6, 256)
+        rows = torch.ones(6, 600)
         p.fit(p.trainer(strategy, model, config={"loss": "mse"}), TensorDataset(rows, rows))
         with itw.get_strategy(strategy) as by_hand:
             early = p.sgd(model)
@@ -146,7 +146,11 @@ def test_a_deepspeed_json_is_merged_in(job):
         ),
         (zero(2, config={"optimizer": {"type": "Adam"}}), {}, "'optimizer' section"),
         (zero(2, config={"train_batch_size": 8}), {}, "global_batch_size 8, but .* has 6"),
-        (zero(2, config={"gradient_clipping": 1}), {"grad_clip_norm": 2}, "grad_clip_norm 1.0, but"),
+        (
+            zero(2, config={"gradient_clipping": 1}),
+            {"grad_clip_norm": 2},
+            "grad_clip_norm 1.0, but",
+        ),
         (
             zero(2, config={"bf16": {"enabled": True}}),
             {"precision": "fp32"},

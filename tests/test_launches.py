@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -125,6 +126,20 @@ def test_under_mpirun_adasum_works_and_only_loopback_is_opened(tmp_path):
             p.assert_same(weight, torch.tensor([[-0.3, -0.5]]))
     finally:
         pool.close()
+
+
+@on(["ddp"])
+def test_gloos_threads_are_patient_for_the_run_only(job):
+    def policies():
+        names = {int(n.parent.name): n.read_text() for n in Path("/proc/self/task").glob("*/comm")}
+        return {os.sched_getscheduler(t) for t, name in names.items() if "gloo_tcp" in name}
+
+    def work(spec):
+        with itw.get_strategy(spec):
+            during = policies()
+        return during, policies()
+
+    assert job.run(work) == 2 * [({os.SCHED_BATCH}, {os.SCHED_OTHER})]
 
 
 @on(["horovod"])

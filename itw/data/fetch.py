@@ -94,7 +94,7 @@ def _plain_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
         if tensors:
             given = dataset.indices
             given = given.tolist() if isinstance(given, Tensor) else given
-            indices = _from_start(given, len(dataset.dataset))
+            indices = _from_start(given, len(dataset.dataset))  # type: ignore[arg-type]
             return tensors, indices if inner is None else inner[indices]
     return (), None
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from itw.cluster.job import Job, environment, join
+from itw.cluster.threads import patient_gloo
 from itw.config import TrainingConfiguration
 from itw.data.batches import tensors_in
 from itw.data.loader import ShardedLoader
@@ -88,6 +89,7 @@ class TorchDistributedStrategy(Collectives):
                     environment({"GLOO_SOCKET_IFNAME": self.job.interface})
                 )
                 self.start_engine()
+                self.resources.enter_context(patient_gloo())
                 undo_on_error.pop_all()
         self.is_initialized = True
 
@@ -160,6 +162,7 @@ class TorchDistributedStrategy(Collectives):
         if not self.replicas and not self.in_trainer and self.is_distributed:
             watching = self.job.watchdog.watching(self.options.worker_timeout, strict=False)
             self.resources.enter_context(watching)
+        self.resources.enter_context(patient_gloo())  # The engine may have made groups of its own.
         self.replicas.append(replica)
         return model, optimizer, lr_scheduler
 

@@ -21,8 +21,8 @@ from itw.strategies.pieces import mark_shard, rebind
 from itw.strategies.replica import Replica
 from itw.strategies.watched import WatchedReplica
 
-# Below this, a block's own collectives cost more than its parameters' memory.
-_SMALLEST_BLOCK = 1 << 16
+# Below these, a block's own collectives cost more than its parameters' memory.
+_SMALLEST_BLOCK, _SMALLEST_MODEL = 1 << 16, 1 << 20
 
 
 class FSDPOptions(StrategyOptions):
@@ -94,9 +94,8 @@ class _ShardedReplica(WatchedReplica):
     def _blocks(self) -> list[nn.Module]:
         blocks = find_blocks(self.module, self.options.blocks)
         if self.options.blocks is None:
-            blocks = [
-                b for b in blocks if sum(p.numel() for p in b.parameters()) >= _SMALLEST_BLOCK
-            ]
+            large = _size(self.module) >= _SMALLEST_MODEL
+            blocks = [block for block in blocks if large and _size(block) >= _SMALLEST_BLOCK]
         # Tied weights must sit in one shard group, and inner blocks be sharded before outer ones.
         chosen = set(owning_their_parameters(self.module, blocks))
         return [module for module in reversed(list(self.module.modules())) if module in chosen]
@@ -170,6 +169,10 @@ class _ShardedReplica(WatchedReplica):
         self._is_open = False
         for unit in self._units:
             unit.reshard()
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _elements(tensor: Any) -> Tensor:

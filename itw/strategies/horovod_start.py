@@ -10,6 +10,7 @@ from typing import Any
 
 from itw.cluster.job import environment
 from itw.cluster.meeting import startup_timeout
+from itw.cluster.threads import patient_children
 from itw.strategies.collectives import Collectives
 
 _POLL_SECONDS = 0.01
@@ -27,7 +28,8 @@ def start(hvd: Any, peers: Collectives) -> bool:
             hvd.init()
         return False
     with _rendezvous(peers) as (address, port), environment(common | _layout(peers, address, port)):
-        hvd.init()
+        with patient_children():
+            hvd.init()
         peers.barrier()
     return True
 

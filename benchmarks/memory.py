@@ -1,0 +1,13 @@
+"""This process's resident memory, on Linux."""
+
+from pathlib import Path
+
+
+def megabytes(field: str = "VmRSS") -> float:
+    """Now, or with "VmHWM" at its peak since `forget_peak`."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
