@@ -19,6 +19,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import itw
+from itw.cluster import cores
 from itw.cluster.threads import patient_gloo
 
 LR = 1e-3
@@ -56,9 +57,11 @@ def by_hand_ddp(task: Task) -> nn.Module:
     return model
 
 
-def by_hand_patient(task: Task) -> nn.Module:
-    """The same loop with itw's policy for gloo's thread, to show how much of the gain that is."""
-    with patient_gloo():
+def by_hand_placed(task: Task) -> nn.Module:
+    """The same loop with its threads placed as itw's are, to show how much of the gain that is."""
+    job = itw.TorchDDPStrategy().job
+    own = cores.share_of(job.members, job.rank, torch.get_num_threads())
+    with patient_gloo(), cores.bound_to(own if task.device.type == "cpu" else set()):
         return by_hand_ddp(task)
 
 
@@ -187,7 +190,7 @@ def limit(task: Task) -> nn.Module:
 
 CONTENDERS: dict[str, Callable[[Task], nn.Module]] = {
     "by hand, ddp": by_hand_ddp,
-    "by hand, ddp, patient gloo": by_hand_patient,
+    "by hand, ddp, threads placed": by_hand_placed,
     "itw": with_itw,
     "itw, channels_last": partial(with_itw, channels_last=True),
     "itw, compile": partial(with_itw, compile=True),

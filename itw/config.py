@@ -160,6 +160,7 @@ class TrainingConfiguration(OptimizerSettings):
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Lower] = "fp32"
     channels_last: bool = False
     compile: bool | dict[str, Any] = False
+    bind_cores: bool = True
     activation_checkpointing: bool | Names = False
     sync_batchnorm: bool = False
     deterministic: bool = False

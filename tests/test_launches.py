@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import itw
+from itw.cluster import cores
 from tests.support import problems as p
 from tests.support.needs import need_module, need_program
 from tests.support.pool import Pool, on
@@ -140,6 +142,41 @@ def test_gloos_threads_are_patient_for_the_run_only(job):
         return during, policies()
 
     assert job.run(work) == 2 * [({os.SCHED_BATCH}, {os.SCHED_OTHER})]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "threads", "shares"),
+    [
+        ([range(4)] * 2, 2, [{0, 1}, {2, 3}]),
+        ([range(4)] * 2, 1, [set(), set()]),
+        ([range(2)] * 3, 1, [set(), set(), set()]),
+        ([range(2), range(2, 4)], 2, [set(), set()]),
+        ([(4, 6), (1, 3), (4, 6), (1, 3)], 1, [{4}, {1}, {6}, {3}]),
+    ],
+)
+def test_cores_are_dealt_out_only_where_the_threads_fill_them(cpus, threads, shares):
+    members = [SimpleNamespace(host="node", cpus=list(own)) for own in cpus]
+    assert [cores.share_of(members, rank, threads) for rank in range(len(cpus))] == shares
+
+
+@pytest.mark.parametrize("bind", [True, False])
+def test_workers_keep_to_their_own_cores_for_the_run_only(bind, pools, tmp_path):
+    def work():
+        class Look(itw.Callback):
+            def on_step_end(self, trainer):
+                self.seen = os.sched_getaffinity(0)
+
+        before, threads, look = os.sched_getaffinity(0), torch.get_num_threads(), Look()
+        torch.set_num_threads(max(len(before) // 2, 1))
+        p.fit(p.trainer("ddp", config={"bind_cores": bind}, callbacks=[look]))
+        torch.set_num_threads(threads)
+        after = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+        return look.seen, all(own == before for own in after)
+
+    everything = sorted(os.sched_getaffinity(0))
+    half, odd = divmod(len(everything), 2)
+    shares = [everything[:half], everything[half:]] if bind and not odd else 2 * [everything]
+    assert pools[2].run(work, tmp_path) == [(set(share), True) for share in shares]
 
 
 @on(["horovod"])

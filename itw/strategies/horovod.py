@@ -7,6 +7,7 @@ fixes the number of micro-batches in an update.
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from typing import Any
 
@@ -21,7 +22,7 @@ from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
 from itw.strategies.replica import Replica
 from itw.strategies.watched import WatchedReplica
 
-_POLL_SECONDS = 5e-5
+_SPIN_SECONDS, _POLL_SECONDS = 0.05, 1e-3
 _bucket_numbers = itertools.count()
 
 
@@ -170,9 +171,7 @@ class _HorovodReplica(WatchedReplica):
             if bucket.handle is None:
                 self._send(bucket)
         for bucket in self._buckets:
-            # Horovod's own wait holds the interpreter, and with it the watchdog.
-            while not hvd.poll(bucket.handle):
-                time.sleep(_POLL_SECONDS)
+            _wait(hvd, bucket.handle)
             bucket.buffer.copy_(hvd.synchronize(bucket.handle))
             bucket.deliver(used)
 
@@ -188,3 +187,11 @@ class _HorovodReplica(WatchedReplica):
             prescale_factor=1 / options.gradient_predivide_factor,
             postscale_factor=options.gradient_predivide_factor,
         )
+
+
+def _wait(hvd: Any, handle: int | None) -> None:
+    """Horovod's own wait holds the interpreter, and with it the watchdog."""
+    # Waking from a sleep takes longer than a small all-reduce does.
+    spin_until = time.monotonic() + _SPIN_SECONDS
+    while not hvd.poll(handle):
+        os.sched_yield() if time.monotonic() < spin_until else time.sleep(_POLL_SECONDS)

@@ -13,6 +13,7 @@ from torch import nn
 
 from itw import __version__
 from itw.checkpoint.inventory import Inventory
+from itw.cluster import cores
 from itw.cluster.signals import Interruptions, record_interruption
 from itw.data.loader import ShardedLoader
 from itw.data.seeds import generators_kept
@@ -113,7 +114,7 @@ class Run:
         strategy, alone = self.strategy, not self.strategy.is_distributed
         launcher = strategy.job.launch.launcher
         self.control.interruptions = Interruptions(self.config.time_limit_minutes, launcher, alone)
-        with self.control.interruptions.caught(), self.watched():
+        with self.control.interruptions.caught(), self.watched(), cores.bound_to(self._cores()):
             self.hooks.call("on_run_start")
             self.control.exchange(listen=False)
             self.trainer.train()
@@ -236,6 +237,10 @@ class Run:
         evaluation = Evaluation(self, loader, scheduled=True)
         yield from evaluation
         self.row |= {f"{name}_{key}": value for key, value in evaluation.figures.items()}
+
+    def _cores(self) -> set[int]:
+        job, wanted = self.strategy.job, self.config.bind_cores and self.device.type == "cpu"
+        return cores.share_of(job.members, job.rank, torch.get_num_threads()) if wanted else set()
 
     def _close_loops(self) -> None:
         """A loop that an error left open still has autocast switched on."""

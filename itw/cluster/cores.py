@@ -1,0 +1,46 @@
+"""Give each worker cores of its own, where the workers' threads fill the machine.
+
+Linux wakes a thread on the core of whoever woke it. A message from one worker so pulls the other
+onto its core, and both then take turns there while a core stands idle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from itw.cluster.meeting import Member
+
+
+def share_of(members: Sequence[Member], rank: int, threads: int) -> set[int]:
+    """This worker's cores, or none if there are too few to go round, or some to spare."""
+    me = members[rank]
+    sharing = [at for at, m in enumerate(members) if (m.host, m.cpus) == (me.host, me.cpus)]
+    if len(sharing) == 1 or len(sharing) * threads != len(me.cpus):
+        return set()
+    first = sharing.index(rank) * threads
+    return set(sorted(me.cpus)[first : first + threads])
+
+
+@contextlib.contextmanager
+def bound_to(cores: set[int]) -> Iterator[None]:
+    """Move the process's threads, but for those that the user has placed elsewhere."""
+    before = os.sched_getaffinity(0) if cores and hasattr(os, "sched_getaffinity") else set()
+    if not (cores and cores < before):
+        yield
+        return
+    _move(before, cores)
+    try:
+        yield
+    finally:
+        _move(cores, before)
+
+
+def _move(old: set[int], new: set[int]) -> None:
+    # It affects speed alone, so neither a sandbox nor a thread that has ended is a reason to stop.
+    with contextlib.suppress(OSError):
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(OSError):
+                if os.sched_getaffinity(thread) == old:
+                    os.sched_setaffinity(thread, new)
