@@ -73,6 +73,8 @@ class _ShardedReplica(WatchedReplica):
         with changes_recorded(self.module, self.undo):
             for unit in self._units:
                 self._shard(unit, [index[p] for p in unit.parameters() if p in index])
+            # Left to the first forward pass, it would add hooks that are never taken off.
+            self._units[-1]._get_fsdp_state()._lazy_init()
             for part in self.parts:
                 part.register_forward_pre_hook(self._opening_hook(), prepend=True)
         self.strategy.broadcast_in_place(self.module.buffers())
