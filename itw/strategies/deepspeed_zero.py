@@ -48,7 +48,7 @@ class Stage0(WatchedReplica):
         elements = sum(parameter.numel() for parameter in self.originals)
         config = self._config.for_engine(elements, self.strategy.global_world_size(), clip or 0.0)
         self.undo.callback(self._clean_modules)
-        with changes_recorded(self.module, self.undo), self._config_errors():
+        with changes_recorded(self.module, self.undo), self._config_errors(), self._contiguous():
             self._place(config)
             relay = _Relay([self.originals[at] for at in self.trained], self._on_relay)
             self.engine = deepspeed.initialize(model=self.module, optimizer=relay, config=config)[0]
@@ -61,6 +61,17 @@ class Stage0(WatchedReplica):
 
     def _place(self, config: dict[str, Any]) -> None:
         super()._wrap()
+
+    @contextlib.contextmanager
+    def _contiguous(self) -> Iterator[None]:
+        """DeepSpeed's first broadcast fails on channels-last weights. ZeRO then flattens them."""
+        strided = {p: p.stride() for p in self.originals if not p.is_contiguous()}
+        for parameter in strided:
+            parameter.data = parameter.data.contiguous()
+        yield
+        for parameter, stride in strided.items() if self.strategy.keeps_memory_format else ():
+            data = parameter.data
+            parameter.data = data.new_empty_strided(data.shape, stride).copy_(data)
 
     @contextlib.contextmanager
     def _config_errors(self) -> Iterator[None]:

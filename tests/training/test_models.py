@@ -218,6 +218,23 @@ def test_channels_last_changes_the_layout_and_not_the_result(job):
     p.assert_same(job.run(work)[1], expected)
 
 
+@on()
+def test_a_model_that_comes_channels_last_trains_the_same(job):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3))
+
+    dataset = TensorDataset(shifted_images()[:][0].repeat(1, 2, 1, 1).sin(), p.data(14)[:][1])
+
+    def work(strategy):
+        model = make().to(memory_format=torch.channels_last)
+        return p.fit(p.trainer(strategy, model, config={"optim_weight_decay": 0.1}), dataset)[0]
+
+    model = make()
+    expected, _ = p.plain_loop(model, p.batches(dataset, 6), p.sgd(model, weight_decay=0.1))
+    p.assert_same(job.run(work)[1], expected)
+
+
 @on(["ddp", "accelerate", "horovod", "fsdp", "zero2"])
 def test_compile_is_applied_and_undone(job):
     def work(strategy):
