@@ -93,7 +93,7 @@ def test_the_site_file_is_the_option_then_the_variable_then_the_checkouts(folder
         ({"time": "2h"}, "Write minutes"),
         ({"time": "5\n"}, "Write minutes"),
         ({"strategy": "deepsped"}, "Did you mean 'deepspeed'"),
-        ({"strategy": "absent.yaml"}, "absent.yaml does not exist"),
+        ({"strategy": "absent.yaml"}, "Cannot read .*absent.yaml"),
         ({"site": Path("absent.sh")}, "absent.sh does not exist"),
         ({"name": "a\ntouch ran"}, "--job-name.*line break"),
         ({"options": ["-N 2"]}, "like --mem=32G"),

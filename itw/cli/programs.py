@@ -19,7 +19,7 @@ from itw.errors import ConfigurationError
 if TYPE_CHECKING:
     from itw.cli.job_file import JobFile
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
 _SCRIPT_ARGUMENTS = "itw.script_arguments"
 
 Target = Annotated[
@@ -65,7 +65,7 @@ class Program:
 
     @property
     def is_config(self) -> bool:
-        return self.path.lower().endswith(_CONFIG_SUFFIXES)
+        return self.path.lower().endswith(CONFIG_SUFFIXES)
 
     def resolved(self) -> dict[str, Any]:
         """A config's whole job, or the settings that are laid over a script's."""

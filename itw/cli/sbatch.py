@@ -9,14 +9,13 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib.metadata import entry_points
 from pathlib import Path
 
-from itw.errors import ConfigurationError, LaunchError, unknown_name
+from itw.cli.programs import CONFIG_SUFFIXES
+from itw.errors import ConfigurationError, LaunchError
 
 _BODY = Path(__file__).resolve().with_name("job.sh")
 _CHECKOUT_SITE = Path("slurm/site.sh")
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", re.IGNORECASE)
 
 
@@ -24,7 +23,7 @@ def command_for(target: Path, arguments: Sequence[str] = ()) -> list[str]:
     """What each worker runs for a config file or a Python script."""
     if not target.is_file():
         raise ConfigurationError(f"{target} is not a file. Name a Python script or a config file.")
-    verb = ["-m", "itw", "run"] if target.suffix.lower() in _CONFIG_SUFFIXES else []
+    verb = ["-m", "itw", "run"] if target.suffix.lower() in CONFIG_SUFFIXES else []
     return ["python", *verb, str(target.absolute()), *arguments]
 
 
@@ -98,14 +97,10 @@ def _checked_strategy(strategy: str | None) -> str:
     """A wrong name should fail now, not after hours in the queue."""
     if strategy is None:
         return ""
-    names = entry_points(group="itw.strategies").names
-    if strategy.lower() in names:
-        return strategy.lower()
-    if Path(strategy).suffix.lower() not in _CONFIG_SUFFIXES:
-        raise unknown_name("strategy", strategy, names)
-    if not Path(strategy).is_file():
-        raise ConfigurationError(f"The strategy file {strategy} does not exist.")
-    return str(Path(strategy).absolute())
+    from itw.strategies.registry import as_mapping, is_preset
+
+    name = as_mapping(strategy)["name"]
+    return str(Path(strategy).absolute()) if is_preset(strategy) else name
 
 
 def _directive(option: str) -> str:

@@ -43,7 +43,7 @@ def as_mapping(strategy: Any) -> dict[str, Any]:
     """The `{"name": ..., **options}` form of a strategy, with a checked name. Loads no engine."""
     if hasattr(strategy, "describe"):
         return dict(strategy.describe())
-    if _is_preset(strategy):
+    if is_preset(strategy):
         options = read_mapping(strategy)
         for key in _FILE_OPTIONS:
             if isinstance(options.get(key), str):
@@ -53,7 +53,7 @@ def as_mapping(strategy: Any) -> dict[str, Any]:
     else:
         options = {"name": "none" if strategy is None else strategy}
     if "name" not in options:
-        where = f"{strategy} " if _is_preset(strategy) else "A strategy mapping "
+        where = f"{strategy} " if is_preset(strategy) else "A strategy mapping "
         raise ConfigurationError(f"{where}needs a name: one of {', '.join(_BUILT_IN)}.")
     with _blaming(strategy):
         return options | {"name": _entry(options["name"]).name}
@@ -65,12 +65,12 @@ def _blaming(strategy: Any) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        if _is_preset(strategy):
+        if is_preset(strategy):
             raise type(error)(f"{strategy}: {error}") from None
         raise
 
 
-def _is_preset(strategy: Any) -> bool:
+def is_preset(strategy: Any) -> bool:
     if isinstance(strategy, str):
         return strategy.lower().endswith(_PRESET_ENDINGS) or os.sep in strategy
     return isinstance(strategy, os.PathLike)
