@@ -81,12 +81,12 @@ class Workload(NamedTuple):
     data: Callable[[int], Dataset]
     batch_size: int
     updates: int
-    """In one epoch: about half a second's worth on a CPU core."""
+    """In one epoch: about a second's worth on a CPU core."""
 
 
 WORKLOADS = {
-    "mlp": Workload(mlp, images, 64, 80),
-    "cnn": Workload(cnn, images, 64, 25),
-    "transformer": Workload(Transformer, sentences, 16, 12),
-    "mlp-by-sample": Workload(mlp, OneByOne, 64, 60),
+    "mlp": Workload(mlp, images, 64, 150),
+    "cnn": Workload(cnn, images, 64, 45),
+    "transformer": Workload(Transformer, sentences, 16, 25),
+    "mlp-by-sample": Workload(mlp, OneByOne, 64, 110),
 }

@@ -17,6 +17,7 @@ from itw.strategies.gradients import without_nan
 
 T = TypeVar("T")
 
+_FEW_NUMBERS = 64
 _OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
     "mean": dist.ReduceOp.SUM,
@@ -121,7 +122,14 @@ class Collectives(ABC):
 
     def sum_in_place(self, tensor: Tensor) -> Tensor:
         """The cheapest collective, for a contiguous CPU tensor."""
-        if self.is_distributed:
+        if self.job.world_size > 2 and tensor.numel() <= _FEW_NUMBERS:
+            # gloo's all-reduce goes round a ring twice, one worker after another.
+            parts = [torch.empty_like(tensor) for _ in self.job.members if self.is_main_worker]
+            dist.gather(tensor, parts or None, 0, group=self.job.control)
+            if parts:
+                tensor.copy_(torch.stack(parts).sum(0))
+            dist.broadcast(tensor, 0, group=self.job.control)
+        elif self.is_distributed:
             self.job.control.allreduce([tensor]).wait()
         return tensor
 
