@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import torch
-from memory import forget_peak, megabytes
+from memory import forget_peak, megabytes, return_freed_tensors
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
     args = parser.parse_args()
+    return_freed_tensors()
     strategy, measure = itw.get_strategy(args.strategy), Measure()
     folder = Path(
         strategy.broadcast_obj(strategy.is_main_worker and tempfile.mkdtemp(dir=args.folder))

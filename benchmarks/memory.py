@@ -1,5 +1,6 @@
 """This process's resident memory, on Linux."""
 
+import ctypes
 from pathlib import Path
 
 
@@ -11,3 +12,9 @@ def megabytes(field: str = "VmRSS") -> float:
 
 def forget_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def return_freed_tensors() -> None:
+    """glibc keeps freed blocks of up to 32 MB for reuse, which would hide what a step adds."""
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
