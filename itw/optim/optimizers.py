@@ -21,6 +21,13 @@ _ARGUMENTS = {
 }
 
 
+def refuse_closures(kind: Any) -> None:
+    if isinstance(kind, type) and issubclass(kind, optim.LBFGS):
+        raise UnsupportedError(
+            "LBFGS re-evaluates the loss in each step. Choose another optimizer."
+        )
+
+
 def make_optimizer(
     groups: list[dict[str, Any]], settings: OptimizerSettings, *, fuse: bool
 ) -> optim.Optimizer:
@@ -30,10 +37,7 @@ def make_optimizer(
         kind = LARS if kind == "lars" else torch_optimizers()[kind]
     if not callable(kind):
         raise ConfigurationError("An optimizer given by import path works only with `itw run`.")
-    if kind is optim.LBFGS:
-        raise UnsupportedError(
-            "LBFGS re-evaluates the loss in each step. Choose another optimizer."
-        )
+    refuse_closures(kind)
     takes = inspect.signature(kind).parameters
     bound = getattr(kind, "keywords", {})
     options = {

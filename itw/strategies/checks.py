@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterable
 
-from torch import nn, optim
+from torch import jit, nn, optim
 
 from itw.errors import (
     LaunchError,
@@ -86,6 +86,15 @@ def require_dense(module: nn.Module, engine: str) -> None:
             raise UnsupportedError(
                 f"{name} has sparse gradients, which {engine} cannot average here. "
                 "Build it with sparse=False, or use the ddp strategy."
+            )
+
+
+def require_python_modules(module: nn.Module, engine: str) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, jit.ScriptModule):
+            raise UnsupportedError(
+                f"{name or 'The model'} is TorchScript, which {engine} cannot hook into. Train the "
+                "module that it was made from, or use the ddp strategy."
             )
 
 

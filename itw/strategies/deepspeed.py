@@ -89,6 +89,7 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
                 "Give that DeepSpeed config to the strategy instead."
             )
         checks.require_dense(module, "DeepSpeed")
+        checks.require_python_modules(module, "DeepSpeed")
         for name, parameter in module.named_parameters():
             if parameter.dtype != torch.float32:
                 raise UnsupportedError(

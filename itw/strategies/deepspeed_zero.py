@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from itw.errors import ConfigurationError, StrategyError
+from itw.errors import ConfigurationError, StrategyError, UnsupportedError
 from itw.strategies.deepspeed_config import EngineConfig
 from itw.strategies.modules import changes_recorded
 from itw.strategies.pieces import Piece, fill, mark_shard, piece_of, rebind, unmark_shard
@@ -227,6 +227,7 @@ class Stage3(Stages1And2):
             start, count = self._span(parameter, shape.numel())
             mark_shard(parameter, parameter, shape, start, _first_elements(count))
             self.undo.callback(unmark_shard, parameter)
+        self._versions = [parameter._version for parameter in self.originals]
         # DeepSpeed's hooks are on the container, which is never called.
         for part in self.parts if self.parts != [self.module] else ():
             self.undo.enter_context(part.register_forward_pre_hook(self._enter, prepend=True))
@@ -261,6 +262,15 @@ class Stage3(Stages1And2):
             offset,
             *self._span(parameter, elements),
         )
+
+    def _step(self) -> None:
+        for name, parameter, was in zip(self.names, self.originals, self._versions, strict=True):
+            if parameter._version != was:
+                raise UnsupportedError(
+                    f"{name} was changed in place, which has no effect under ZeRO 3: the module "
+                    "holds only a passing copy. Use zero_stage 2, or the fsdp strategy."
+                )
+        super()._step()
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if module is self.parts[0]:

@@ -42,6 +42,7 @@ class FSDPStrategy(TorchDistributedStrategy):
 
     def replicate(self, module: nn.Module, optimizers: list[Optimizer], options: Any) -> Replica:
         checks.require_dense(module, "FSDP")
+        checks.require_python_modules(module, "FSDP")
         for optimizer in optimizers:
             checks.require_elementwise(optimizer, "FSDP", also="handles_dtensors")
         return _ShardedReplica(self, module, optimizers, options)

@@ -49,7 +49,9 @@ class Replica:
         """Hand the module to the engine, with the main worker's weights."""
         self._wrap()
         for part in self.parts:
-            self.undo.enter_context(part.register_forward_hook(self._forward_hook()))
+            # TorchScript takes no hooks. A plain loss.backward() is then refused at the step.
+            if not isinstance(part, torch.jit.ScriptModule):
+                self.undo.enter_context(part.register_forward_hook(self._forward_hook()))
         for optimizer in self.optimizers:
             self.undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
             self._intercept_zero_grad(optimizer)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from itw.checkpoint.inventory import Inventory
 from itw.errors import ConfigurationError
+from itw.optim.optimizers import refuse_closures
 from itw.strategies import checks
 from itw.trainers.features import apply_features
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 def before_wrap(run: Run, module: nn.Module, optimizers: list[Optimizer]) -> None:
     """Called by the strategy, also when the user's own code distributes a module."""
+    for optimizer in optimizers:
+        refuse_closures(type(optimizer))
     stepped = {p for optimizer in optimizers for p in _parameters(optimizer)}
     for parameter in module.parameters() if optimizers else ():
         if parameter.requires_grad and parameter not in stepped:

@@ -53,6 +53,7 @@ FEATURES = {
     "float64 weights": lambda s: moves(
         s, p.network().double(), TensorDataset(p.data()[:][0].double(), p.data()[:][1])
     ),
+    "TorchScript modules": lambda s: moves(s, torch.jit.script(p.network()), p.data()),
     "GAN": adversarial("hinge"),
     "GAN with `wgan_gp`": adversarial("wgan_gp"),
 }

@@ -207,3 +207,10 @@ def test_stepping_the_scheduler_by_hand_is_refused(here):
 
     with pytest.raises(itw.ConfigurationError, match="Your code stepped the LambdaLR"):
         p.fit(p.trainer("none", config={"lr_scheduler": "cosine"}, callbacks=[Twice()]))
+
+
+def test_lbfgs_is_refused_before_training_also_when_built_by_hand(here):
+    trainer = p.trainer("none")
+    trainer.optimizer = torch.optim.LBFGS(trainer.model.parameters())
+    with pytest.raises(itw.UnsupportedError, match="LBFGS re-evaluates"):
+        p.fit(trainer)
