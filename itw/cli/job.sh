@@ -116,8 +116,12 @@ itw_choose_runtime() {
 }
 
 itw_export_overrides() {
-    # Not worth unpacking an image for.
-    ITW_OVERRIDES=$("${container[@]/#--unsquash*/--unsquash=false}" "$python" -c '
+    local any_python=("${container[@]}" "$python")
+    # Not worth unpacking an image for, if the node has a Python of its own.
+    if ((${#container[@]})) && python3 -c 'import json' 2>/dev/null; then
+        any_python=(python3)
+    fi
+    ITW_OVERRIDES=$("${any_python[@]}" -c '
 import json, os, sys
 
 strategy, restarts = sys.argv[1:]
