@@ -13,14 +13,19 @@ from collections.abc import Iterator, Sequence
 from itw.cluster.meeting import Member
 
 
+def ranks_sharing(members: Sequence[Member], rank: int) -> list[int]:
+    """The workers that may run on the same cores as this one, itself included."""
+    me = members[rank]
+    return [at for at, m in enumerate(members) if (m.host, m.cpus) == (me.host, me.cpus)]
+
+
 def share_of(members: Sequence[Member], rank: int, threads: int) -> set[int]:
     """This worker's cores, or none if there are too few to go round, or some to spare."""
-    me = members[rank]
-    sharing = [at for at, m in enumerate(members) if (m.host, m.cpus) == (me.host, me.cpus)]
-    if len(sharing) == 1 or len(sharing) * threads != len(me.cpus):
+    cpus, sharing = members[rank].cpus, ranks_sharing(members, rank)
+    if len(sharing) == 1 or len(sharing) * threads != len(cpus):
         return set()
     first = sharing.index(rank) * threads
-    return set(sorted(me.cpus)[first : first + threads])
+    return set(cpus[first : first + threads])
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from itw.cluster import meeting
+from itw.cluster import cores, meeting
 from itw.cluster.devices import choose_device
 from itw.cluster.launcher import LOOPBACK, Launch, detect
 from itw.cluster.watchdog import Watchdog
@@ -52,7 +52,7 @@ class Job:
         self._meetings = itertools.count()
         self.watchdog = Watchdog(self.rank, [other.host for other in self.members], self._calls)
         self.watchdog.connect(self.store, self.address)
-        sharing = sum(self.members[rank].cpus == me.cpus for rank in neighbours)
+        sharing = len(cores.ranks_sharing(self.members, self.rank))
         if sharing > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, len(me.cpus) // sharing))
         if launch.notice:

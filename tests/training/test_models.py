@@ -188,17 +188,22 @@ def test_recomputing_does_not_count_a_batch_twice_in_running_statistics(here):
     p.assert_same(weights, p.plain_loop(normalised(), p.batches(shifted_images(), 6))[0])
 
 
+def two_channel_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3))
+
+
+def two_channel_images():
+    return TensorDataset(shifted_images()[:][0].repeat(1, 2, 1, 1).sin(), p.data(14)[:][1])
+
+
 @on(ENGINES)
 def test_channels_last_changes_the_layout_and_not_the_result(job):
-    def make():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3))
-
-    dataset = TensorDataset(shifted_images()[:][0].repeat(1, 2, 1, 1).sin(), p.data(14)[:][1])
+    dataset = two_channel_images()
 
     def work(strategy):
         for steps in (1, None):
-            model, layouts = make(), set()
+            model, layouts = two_channel_network(), set()
             model[1].register_forward_pre_hook(lambda _, a, seen=layouts: seen.add(a[0].stride(1)))
             config = {
                 "channels_last": True,
@@ -211,7 +216,7 @@ def test_channels_last_changes_the_layout_and_not_the_result(job):
             assert layouts == {1} and model[0].weight.is_contiguous()
         return weights
 
-    model = make()
+    model = two_channel_network()
     expected, _ = p.plain_loop(
         model, p.batches(dataset, 6), torch.optim.Adam(model.parameters(), 0.01)
     )
@@ -220,17 +225,13 @@ def test_channels_last_changes_the_layout_and_not_the_result(job):
 
 @on()
 def test_a_model_that_comes_channels_last_trains_the_same(job):
-    def make():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3))
-
-    dataset = TensorDataset(shifted_images()[:][0].repeat(1, 2, 1, 1).sin(), p.data(14)[:][1])
+    dataset = two_channel_images()
 
     def work(strategy):
-        model = make().to(memory_format=torch.channels_last)
+        model = two_channel_network().to(memory_format=torch.channels_last)
         return p.fit(p.trainer(strategy, model, config={"optim_weight_decay": 0.1}), dataset)[0]
 
-    model = make()
+    model = two_channel_network()
     expected, _ = p.plain_loop(model, p.batches(dataset, 6), p.sgd(model, weight_decay=0.1))
     p.assert_same(job.run(work)[1], expected)
 
