@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # How long the others get to raise the same error, which then stays an ordinary exception.
@@ -23,6 +23,8 @@ class Status:
     strict: bool = False
     """Whether it is a stall even when nobody waits for anybody."""
     error: str = ""
+    errors: int = 0
+    """Errors reported so far, which tells a new one from a repeat of the last."""
 
 
 @dataclass
@@ -40,9 +42,13 @@ class Judge:
         self.statuses = [Status() for _ in hosts]
         self._heard = [now] * len(hosts)
         self._changed = [now] * len(hosts)
+        self._settled = [-1] * len(hosts)
 
     def hear(self, rank: int, status: Status, now: float) -> None:
         self._heard[rank] = now
+        if status.state == "failed" and status.errors == self._settled[rank]:
+            # Sent before the worker heard that all share this error.
+            status = replace(status, state="running", error="")
         if status != self.statuses[rank]:
             self.statuses[rank], self._changed[rank] = status, now
 
@@ -77,7 +83,8 @@ class Judge:
         ahead = any(status.calls > self.statuses[first].calls for status in self.statuses)
         if not running and not ahead:
             for rank in failed:
-                self.hear(rank, Status(calls=self.statuses[rank].calls), now)
+                self._settled[rank] = self.statuses[rank].errors
+                self.hear(rank, self.statuses[rank], now)
             return Verdict("together")
         if ahead or now - self._changed[first] > FAILURE_GRACE:
             text = f"{name(self._hosts, [first])} failed with {self.statuses[first].error}"

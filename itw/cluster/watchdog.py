@@ -115,7 +115,9 @@ class Watchdog:
         self._error = error
         self._answered.clear()
         summary = f"{type(error).__name__}: {error}"
-        self._status.state, self._status.error = "failed", summary[:2000].rstrip(".")
+        with self._reporting:
+            self._status.state, self._status.error = "failed", summary[:2000].rstrip(".")
+            self._status.errors += 1
         self._report()
         if not self._answered.wait(judge.FAILURE_GRACE + 3) or self.ending:
             error.add_note(f"Raised on worker {self._rank} of {len(self._hosts)}.")

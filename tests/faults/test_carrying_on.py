@@ -234,3 +234,32 @@ def test_if_the_main_workers_preparation_raises_all_fail(job):
     assert job.run(work) == ["no data for 0"] + 2 * [
         "Worker 0 failed in main_worker_first with OSError: no data for 0"
     ]
+
+
+@on(["ddp"])
+def test_a_caught_error_is_not_held_against_a_worker_that_hears_the_verdict_late(job):
+    def work(spec):
+        strategy = itw.get_strategy(spec)
+        watchdog = strategy.job.watchdog
+        read = watchdog._read
+
+        def report_once_more_then_read():
+            if watchdog._status.state == "failed":
+                time.sleep(0.2)
+                watchdog._report()
+                time.sleep(0.6)
+            read()
+
+        strategy.barrier()
+        if not strategy.is_main_worker:
+            watchdog._read = report_once_more_then_read
+        try:
+            with pytest.raises(ValueError) as error, strategy:
+                raise ValueError("on every worker")
+            strategy.barrier()
+            time.sleep(1.5)  # Longer than a bystander takes to stop.
+            return str(error.value), strategy.allgather_obj(strategy.global_rank())
+        finally:
+            vars(watchdog).pop("_read", None)
+
+    assert job.run(work) == 2 * [("on every worker", [0, 1])]

@@ -43,6 +43,22 @@ def test_an_error_ends_the_job_unless_all_share_it():
     assert decide(working(7), failed, after=FAILURE_GRACE + 1) == ("failed", [1])
 
 
+def test_a_shared_error_is_settled_once_however_often_it_is_reported():
+    judge = Judge(["a", "b"], now=0, beat=0.25)
+
+    def after(*statuses):
+        for rank, status in enumerate(statuses):
+            judge.hear(rank, status, now=0)
+        verdict = judge.decide(now=0)
+        return verdict and (verdict.kind, verdict.culprits)
+
+    first, second = (Status("failed", calls=7, errors=errors) for errors in (1, 2))
+    assert after(first, first) == ("together", [])
+    assert after(working(8), first) is None
+    assert after(second, first) is None
+    assert after(working(8), second) == ("failed", [1])
+
+
 def test_leaving_is_a_fault_only_while_the_others_still_talk():
     assert decide(working(7, strict=False), Status("left", calls=7), after=1000) is None
     assert decide(working(8), Status("left", calls=7), after=0.1) == ("lost", [1])
