@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support.forked import fork_server
 from tests.support.pool import Job, Pool, need_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -12,10 +13,17 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def pools():
     # The GPU tests start workers of their own; these compare with plain PyTorch on the CPU.
-    started = {n: Pool(n, env={"CUDA_VISIBLE_DEVICES": ""}) for n in (1, 2, 3)}
+    env = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": 1}
+    started = {n: Pool(n, env=env) for n in (1, 2, 3)}
     yield started
     for pool in started.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def forked():
+    with fork_server() as start:
+        yield start
 
 
 @pytest.fixture

@@ -2,18 +2,26 @@
 
 import json
 import re
-import shlex
 import sys
 
 import pytest
 
 import itw
+from tests import test_mnist
+from tests.cli import test_verify
 from tests.support import problems as p
 from tests.support import trackers
 from tests.support.needs import need_module
-from tests.support.processes import BIN, ROOT, run
+from tests.support.processes import BIN, ROOT, run, run_as_typed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HAVE_THEIR_OWN_TESTS = {test_mnist.TUTORIAL, test_verify.DOCUMENTED}
+WRITTEN = {
+    "README.md": "outputs/mnist/model.pt",
+    "cli.md": "model.safetensors",
+    "report.md": "compare.html",
+    "scaling.md": "scaling",
+}
 
 
 def blocks(page, *languages):
@@ -27,7 +35,9 @@ def commands(page):
         line for line in lines if line.startswith(("itw ", "torchrun use", "torchrun --nproc"))
     ]
     return [
-        shlex.split(line, comments=True) for line in local if not re.search("submit|slurm", line)
+        line
+        for line in local
+        if not re.search("submit|slurm", line) and line not in HAVE_THEIR_OWN_TESTS
     ]
 
 
@@ -72,18 +82,20 @@ def test_the_lightning_example_runs(tmp_path):
     assert "loaded Linear(in_features=4, out_features=64" in result.output
 
 
-def test_shell_examples_run_in_the_order_of_the_pages(here):
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_shell_examples_run_in_the_order_of_the_page(here, page):
     need_module("mlxtend")
     need_module("horovod")
-    (here / "use_cases").symlink_to(ROOT / "use_cases")
     for _ in range(3):
         p.fit(p.trainer("none", checkpoints_location="checkpoints", logger="csv", name="baseline"))
     short = {"ITW_OVERRIDES": json.dumps({"epochs": 1}), "CUDA_VISIBLE_DEVICES": ""}
-    examples = [words for page in PAGES for words in commands(page)]
-    assert len(examples) >= 10
-    for program, *words in examples:
-        run(BIN / program, *words, cwd=here, env=short, timeout=400)
-    assert all((here / name).exists() for name in ("model.safetensors", "compare.html", "scaling"))
+    for line in commands(page):
+        run_as_typed(line, here, env=short, timeout=400)
+    assert (here / WRITTEN[page.name]).exists()
+
+
+def test_no_page_of_shell_examples_is_missed():
+    assert {page.name for page in PAGES if commands(page)} == set(WRITTEN)
 
 
 def test_yaml_examples_are_valid(here):

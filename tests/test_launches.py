@@ -1,7 +1,6 @@
 """The real launchers. Any of them can start any strategy."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,15 +17,10 @@ from itw.cluster import cores
 from tests.support import problems as p
 from tests.support.needs import need_module, need_program
 from tests.support.pool import Pool, on
-from tests.support.processes import BIN, ROOT, run
+from tests.support.processes import BIN, ROOT, free_port, run
 
 SCRIPT = ROOT / "tests/support/every_engine.py"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def listening():

@@ -13,14 +13,16 @@ import torch
 import itw
 from itw.data import mnist
 from tests.support.needs import need, need_module
-from tests.support.processes import BIN, ROOT, run
+from tests.support.processes import ROOT, run_as_typed
 
+TUTORIAL = "torchrun use_cases/mnist/train.py"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def test_the_tutorial_as_typed_reaches_95_percent(tmp_path):
     need_module("mlxtend")
-    output = run(BIN / "torchrun", ROOT / "use_cases/mnist/train.py", cwd=tmp_path).output
+    # Without the other tests' sitecustomize, so that one run starts and ends just as a user's does.
+    output = run_as_typed(TUTORIAL, tmp_path, env={"PYTHONPATH": ROOT}).output
     assert "5,000 real MNIST digits" in output
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) >= 95
     saved = tmp_path / "outputs/mnist"

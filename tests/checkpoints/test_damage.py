@@ -81,9 +81,10 @@ leg(checkpoint_every_steps=2, keep_checkpoints=1)("none")
 """
 
 
-def test_a_kill_halfway_through_a_save_keeps_the_one_before(here, capsys):
-    killed = run(sys.executable, "-c", KILLED_IN_A_SAVE, cwd=here, check=False)
-    assert killed.returncode == -signal.SIGKILL
+def test_a_kill_halfway_through_a_save_keeps_the_one_before(here, forked, capsys):
+    (here / "killed.py").write_text(KILLED_IN_A_SAVE)
+    with forked("killed.py", cwd=here) as killed:
+        assert killed.wait() == -signal.SIGKILL
     assert_same_run(leg()("none"), leg(None)("none"), tolerance=0)
     said = capsys.readouterr().err
     assert "step4-periodic.partial: the job ended before that save" in said and "step 2)" in said
@@ -169,11 +170,13 @@ def test_a_disk_that_fills_up_is_an_error_and_earlier_saves_stay_whole(job):
     assert_same_run(job.run(leg())[0], job.run(leg(None))[0], tolerance=0)
 
 
-def test_a_second_job_cannot_continue_a_run_that_is_being_written(here):
+def test_a_second_job_cannot_continue_a_run_that_is_being_written(here, forked):
+    (here / "second.py").write_text("from tests.checkpoints.relay import leg; leg()('none')")
+
     class Intruder(itw.Callback):
         def on_run_end(self, trainer):
-            code = "from tests.checkpoints.relay import leg; leg()('none')"
-            self.outcome = run(sys.executable, "-c", code, cwd=here, check=False)
+            with forked("second.py", cwd=here) as self.outcome:
+                assert self.outcome.wait() == 1
 
     intruder = Intruder()
     leg(epochs=1, arguments={"callbacks": [intruder]})("none")

@@ -1,10 +1,8 @@
-"""`itw doctor`, alone and under srun."""
+"""`itw doctor` on one machine; tests/slurm runs it under srun."""
 
 import json
 import os
 import sys
-
-import pytest
 
 from tests.support.processes import ROOT, run
 
@@ -33,14 +31,3 @@ def test_an_engine_that_was_asked_for_must_be_installed(itw_here, monkeypatch):
     result = itw_here("doctor", "--strategies", "horovod")
     assert result.code == 1 and "FAILED Not installed" in result.out
     assert "itw install horovod" in result.out
-
-
-@pytest.mark.slurm
-def test_under_srun_it_checks_the_network(cluster, tmp_path):
-    line = "srun -o report-%t.json -e errors.txt python -m itw doctor --json --strategies ddp"
-    cluster.sbatch("--nodes=2", "--wrap", line, cwd=tmp_path).succeed()
-    _, found = checks((tmp_path / "report-0.json").read_text())
-    assert found["network"]["figures"]["nodes"] == ["node1", "node2"]
-    assert found["bandwidth"]["figures"]["bytes_per_second"] > 0
-    assert found["ddp"]["status"] == "ok"
-    assert (tmp_path / "report-1.json").read_text() == ""

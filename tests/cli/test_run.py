@@ -13,7 +13,7 @@ import itw
 from itw.checkpoint import folders
 from tests.cli import toy
 from tests.support.needs import need_module
-from tests.support.processes import ROOT, Command, run, torchrun
+from tests.support.processes import BIN, ROOT, Command, run, torchrun
 
 MNIST = ROOT / "use_cases/mnist/job.yaml"
 THREE_UPDATES = ("max_steps=3", "validation_dataset=null", "test_dataset=null", "metrics=null")
@@ -43,11 +43,15 @@ def mnist_by_plain_pytorch():
 
 
 @pytest.mark.parametrize("strategy", ["none", "ddp", "fsdp", "deepspeed", "horovod", "accelerate"])
-def test_mnist_trains_from_a_config_alone(tmp_path, strategy, mnist_by_plain_pytorch):
+def test_mnist_trains_from_a_config_alone(pools, tmp_path, strategy, mnist_by_plain_pytorch):
     if strategy in ("deepspeed", "horovod", "accelerate"):
         need_module(strategy)
     workers = 1 if strategy == "none" else 2
-    run("itw", "run", MNIST, "-n", workers, "--strategy", strategy, *THREE_UPDATES, cwd=tmp_path)
+    words = ("run", MNIST, "-n", workers, "--strategy", strategy, *THREE_UPDATES)
+    if strategy == "horovod":
+        run("itw", *words, cwd=tmp_path)  # Its start-up leans on the launcher most.
+    else:
+        pools[workers].run_script(BIN / "itw", *words, cwd=tmp_path)
     assert_close(itw.load_weights(tmp_path / MNIST_CHECKPOINTS), mnist_by_plain_pytorch)
     record = (tmp_path / MNIST_CHECKPOINTS / "run-0001/run.json").read_text()
     assert f'"name": "{strategy}"' in record and f'"world_size": {workers}' in record

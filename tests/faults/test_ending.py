@@ -3,8 +3,6 @@
 import contextlib
 import re
 import signal
-import socket
-import sys
 import time
 from pathlib import Path
 
@@ -13,33 +11,34 @@ import pytest
 import itw
 from tests.support import problems as p
 from tests.support.pool import need_engine
-from tests.support.processes import Command, run, torchrun
+from tests.support.processes import free_port, run, torchrun
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
 
-@contextlib.contextmanager
-def bare_workers(count, folder, *arguments, only=None, **env):
-    """Workers with no launcher above them, so that nothing but itw can end them."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
-    env |= {"WORLD_SIZE": count, "CUDA_VISIBLE_DEVICES": ""}
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                Command(sys.executable, FAULTY, *arguments, cwd=folder, env=env | {"RANK": rank})
-            )
+@pytest.fixture
+def bare_workers(forked, tmp_path):
+    """Starts workers with no launcher above them, so that nothing but itw can end them."""
+
+    def start(count, *arguments, only=None, **env):
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
+        env |= {"CUDA_VISIBLE_DEVICES": ""}
+        return [
+            stack.enter_context(forked(FAULTY, *arguments, cwd=tmp_path, env=env | {"RANK": rank}))
             for rank in only or range(count)
         ]
 
+    with contextlib.ExitStack() as stack:
+        yield start
 
-def end_of(label, fault, culprit, folder, count=2):
+
+def end_of(bare_workers, label, fault, culprit, count=2):
     """Each worker's output, once all have ended, and the seconds that took after the fault."""
     need_engine(label)
-    with bare_workers(count, folder, label, fault, culprit) as workers:
-        codes = [worker.wait(120) for worker in workers]
-        ended = time.time()
-        assert not [process for worker in workers for process in worker.alive()]
+    workers = bare_workers(count, label, fault, culprit)
+    codes = [worker.wait(120) for worker in workers]
+    ended = time.time()
+    assert not [process for worker in workers for process in worker.alive()]
     outputs = [worker.output for worker in workers]
     assert all(codes), outputs
     named = set(re.findall(r"Workers? (\d+) \(host", "".join(outputs)))
@@ -60,8 +59,8 @@ def end_of(label, fault, culprit, folder, count=2):
         ("ddp", "raise-loop", 1),
     ],
 )
-def test_a_worker_that_raises_shows_its_own_error(tmp_path, label, fault, culprit):
-    outputs, seconds = end_of(label, fault, culprit, tmp_path)
+def test_a_worker_that_raises_shows_its_own_error(bare_workers, label, fault, culprit):
+    outputs, seconds = end_of(bare_workers, label, fault, culprit)
     assert seconds < 10
     assert (
         "in go_wrong" in outputs[culprit] and f"Raised on worker {culprit} of 2" in outputs[culprit]
@@ -77,8 +76,8 @@ def test_a_worker_that_raises_shows_its_own_error(tmp_path, label, fault, culpri
         ("fsdp", "exit-data", 1, 2, "exit"),
     ],
 )
-def test_a_worker_that_dies_is_named(tmp_path, label, fault, culprit, count, said):
-    outputs, seconds = end_of(label, fault, culprit, tmp_path, count)
+def test_a_worker_that_dies_is_named(bare_workers, tmp_path, label, fault, culprit, count, said):
+    outputs, seconds = end_of(bare_workers, label, fault, culprit, count)
     assert seconds < 10
     assert all(said in output.lower() for rank, output in enumerate(outputs) if rank != culprit)
     survivor = itw.load_weights(tmp_path / "saved")
@@ -101,8 +100,8 @@ def test_a_worker_that_dies_is_named(tmp_path, label, fault, culprit, count, sai
         ("none", "stall-data", 0, 1),
     ],
 )
-def test_a_worker_that_stalls_is_named_with_its_stack(tmp_path, label, fault, culprit, count):
-    outputs, seconds = end_of(label, fault, culprit, tmp_path, count)
+def test_a_worker_that_stalls_is_named_with_its_stack(bare_workers, label, fault, culprit, count):
+    outputs, seconds = end_of(bare_workers, label, fault, culprit, count)
     assert 2 < seconds < 4 + 10
     assert "in go_wrong" in outputs[culprit]
 
@@ -113,16 +112,16 @@ def test_under_torchrun_the_culprits_traceback_is_what_shows(tmp_path):
     assert "Connection" not in result.output
 
 
-def test_a_second_ctrl_c_stops_at_once(tmp_path):
-    with bare_workers(2, tmp_path, "ddp", "stall-patient-forward", 1) as (main, stuck):
-        stuck.wait_for("fault at")
-        stuck.process.send_signal(signal.SIGINT)
-        stuck.wait_for("Press Ctrl-C again")
-        time.sleep(0.5)
-        stuck.process.send_signal(signal.SIGINT)
-        assert stuck.wait(10) == -signal.SIGINT and main.wait(10) == 1
+def test_a_second_ctrl_c_stops_at_once(bare_workers):
+    main, stuck = bare_workers(2, "ddp", "stall-patient-forward", 1)
+    stuck.wait_for("fault at")
+    stuck.process.send_signal(signal.SIGINT)
+    stuck.wait_for("Press Ctrl-C again")
+    time.sleep(0.5)
+    stuck.process.send_signal(signal.SIGINT)
+    assert stuck.wait(10) == -signal.SIGINT and main.wait(10) == 1
 
 
-def test_a_worker_that_never_starts_is_named(tmp_path):
-    with bare_workers(2, tmp_path, "ddp", "none", 0, only=[0], ITW_STARTUP_TIMEOUT=1) as (main,):
-        assert main.wait() and "for worker 1 of 2 to start" in main.output
+def test_a_worker_that_never_starts_is_named(bare_workers):
+    (main,) = bare_workers(2, "ddp", "none", 0, only=[0], ITW_STARTUP_TIMEOUT=1)
+    assert main.wait() and "for worker 1 of 2 to start" in main.output

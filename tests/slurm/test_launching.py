@@ -72,8 +72,10 @@ def test_doctor_measures_the_link_between_the_nodes(cluster, tmp_path):
     line = "srun itw doctor --strategies ddp --json >report.json"
     cluster.sbatch("--nodes=2", "--wrap", line, cwd=tmp_path).succeed()
 
+    # srun joins the workers' outputs, so this also fails if more than one of them prints.
     report = json.loads((tmp_path / "report.json").read_text())
     checks = {check["name"]: check for check in report["checks"]}
     assert (report["launcher"]["name"], report["launcher"]["workers"]) == ("srun", 2)
+    assert checks["network"]["figures"]["nodes"] == ["node1", "node2"]
     assert checks["bandwidth"]["figures"]["bytes_per_second"] > 0
     assert checks["ddp"]["status"] == "ok"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import select
 import shutil
 import sys
@@ -10,6 +11,7 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import Listener, wait
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -50,6 +52,11 @@ class Pool:
             pytest.fail(f"{failures[0]}\nOutput:\n{self.output[-5000:]}", pytrace=False)
         return [replies[rank][1] for rank in range(self.workers)]
 
+    def run_script(self, script, *words, cwd, timeout=240):
+        """What torchrun would do with a script, without starting the workers again."""
+        argv = [str(word) for word in (script, *words)]
+        self.run(lambda: _run_as_main(argv), cwd, timeout)
+
     def close(self, gently=True):
         if self._stack is None:
             return
@@ -88,6 +95,25 @@ class Pool:
                     pytest.fail(f"The workers did not start:\n{self._command.output}")
             self._lines = [lines[rank] for rank in range(self.workers)]
             self._stack = stack.pop_all()
+
+
+def _run_as_main(argv):
+    folder = Path(argv[0]).parent
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch.object(sys, "path", [str(folder), *sys.path]),
+        mock.patch.dict(os.environ),
+    ):
+        try:
+            runpy.run_path(argv[0], run_name="__main__")
+        except SystemExit as ended:
+            if ended.code:
+                raise
+        finally:
+            # The next script may have neighbours of the same names.
+            for file in folder.glob("*.py"):
+                if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+                    del sys.modules[file.stem]
 
 
 def zero(stage, **options):

@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import random
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,13 +17,15 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
+STARTUP = Path(__file__).with_name("startup")
 
 
 def environment(**extra):
     return {
         **os.environ,
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{STARTUP}",
+        "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -36,16 +41,23 @@ class Command:
     def __init__(self, *words, cwd, env=None):
         # Launchers put workers in new sessions, so descendants are known by an inherited mark.
         self._mark = uuid.uuid4().hex
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [str(word) for word in words],
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        env = environment(**(env or {}), ITW_TEST_MARK=self._mark)
+        self.process = self._start([str(word) for word in words], cwd, env)
+
+    def _start(self, words, cwd, env):
+        return subprocess.Popen(
+            words,
             cwd=cwd,
-            env=environment(**(env or {}), ITW_TEST_MARK=self._mark),
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+
+    def _owns(self, process):
+        return process.environ().get("ITW_TEST_MARK") == self._mark
 
     @property
     def output(self):
@@ -77,8 +89,8 @@ class Command:
     def alive(self):
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("ITW_TEST_MARK") == self._mark:
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if self._owns(process):
                     found.append(process)
         return found
 
@@ -102,6 +114,21 @@ def run(*words, cwd, env=None, timeout=240, check=True):
     if check and command.returncode:
         pytest.fail(f"Exit {command.returncode}:\n{command.output[-8000:]}")
     return command
+
+
+def run_as_typed(line, folder, **options):
+    """Run a line that is written for the repository's root, but keep its output out of there."""
+    if not (folder / "use_cases").exists():
+        (folder / "use_cases").symlink_to(ROOT / "use_cases")
+    return run(*shlex.split(line, comments=True), cwd=folder, **options)
+
+
+def free_port():
+    """Below the kernel's own range, so that no other connection takes it in the meantime."""
+    while True:
+        port = random.SystemRandom().randrange(15_000, 20_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def torchrun(workers):

@@ -1,5 +1,6 @@
 """One worker of a pool: runs each function that the test sends, and sends back the outcome."""
 
+import gc
 import os
 import sys
 import traceback
@@ -21,6 +22,9 @@ def main():
             except BaseException:
                 reply = cloudpickle.dumps((False, traceback.format_exc()))
             line.send_bytes(reply)
+            # DeepSpeed asks for full collections, which would search every imported module.
+            gc.collect()
+            gc.freeze()
 
 
 if __name__ == "__main__":

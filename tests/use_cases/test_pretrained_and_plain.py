@@ -10,7 +10,7 @@ from PIL import Image
 
 import itw
 from tests.support.needs import need_module
-from tests.support.processes import ROOT, run, torchrun
+from tests.support.processes import ROOT, run
 
 WORDS = ["the", "digit", "a", "red", "green", "blue", "square", "zero", "one", "two", "three"]
 OFFLINE = {"HF_HUB_OFFLINE": 1}
@@ -52,7 +52,7 @@ def tiny(tmp_path):
     return save_tiny_models(tmp_path)
 
 
-def test_finetune_trains_only_what_is_not_frozen(tiny, tmp_path):
+def test_finetune_trains_only_what_is_not_frozen(pools, tiny, tmp_path):
     rows = ["image,caption"]
     for n in range(45):
         colour = ("red", "green", "blue")[n % 3]
@@ -60,12 +60,11 @@ def test_finetune_trains_only_what_is_not_frozen(tiny, tmp_path):
         rows.append(f"{n}.png,a {colour} square")
     (tmp_path / "captions.csv").write_text("\n".join(rows))
     # 36 training pairs in updates of 7: each epoch's last leaves a worker with a filler.
-    run(
-        *(*torchrun(2), script("finetune"), "--strategy", "ddp", "--data", ".", "--output", "out"),
+    pools[2].run_script(
+        *(script("finetune"), "--strategy", "ddp", "--data", ".", "--output", "out"),
         *("image_tower=image", "text_tower=text", "global_batch_size=7", "epochs=3"),
         *("optim_lr=1e-2", "lr_scheduler=null"),
         cwd=tmp_path,
-        env=OFFLINE,
     )
 
     weights = itw.load_weights(tmp_path / "out" / "checkpoints")
@@ -83,18 +82,17 @@ def test_finetune_trains_only_what_is_not_frozen(tiny, tmp_path):
     assert Image.open(tmp_path / "out" / "retrieval.png").width > 500
 
 
-def test_language_model_under_zero_3_exports_what_it_measured(tiny, tmp_path, monkeypatch):
+def test_language_model_under_zero_3_exports_what_it_measured(pools, tiny, tmp_path, monkeypatch):
     need_module("deepspeed")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     lines = [" ".join(["the"] * (1 + n % 9) + [WORDS[n % 5]]) for n in range(45)]
     (tmp_path / "lines.txt").write_text("\n".join(lines))
-    run(
-        *(*torchrun(2), script("language_model"), "--data", "lines.txt", "--output", "out"),
+    pools[2].run_script(
+        *(script("language_model"), "--data", "lines.txt", "--output", "out"),
         *("--strategy", ROOT / "strategies" / "deepspeed-zero3.yaml", "pretrained=gpt"),
         *("optim_lr=1e-2", "global_batch_size=8", "max_steps=4"),
         cwd=tmp_path,
-        env=OFFLINE,
     )
 
     monkeypatch.syspath_prepend(script("language_model").parent)
@@ -135,13 +133,13 @@ def test_a_model_that_cannot_be_fetched_is_explained(name, key, tmp_path):
     assert "Traceback" not in done.output
 
 
-def test_both_plain_loops_agree_under_ddp_and_horovod(tmp_path):
+def test_both_plain_loops_agree_under_ddp_and_horovod(pools, tmp_path):
     need_module("horovod")
     need_module("mlxtend")
     weights = []
     for strategy in ("ddp", "horovod"):
         words = ("--strategy", strategy, "--output", strategy, "max_steps=12")
-        run(*torchrun(2), script("plain_loop"), *words, cwd=tmp_path)
+        pools[2].run_script(script("plain_loop"), *words, cwd=tmp_path)
         curves = json.loads((tmp_path / strategy / "accuracy.json").read_text())
         assert set(curves) == {"on_strategy", "decorated"}
         assert all(curve[-1] > 0.5 for curve in curves.values())
@@ -151,5 +149,5 @@ def test_both_plain_loops_agree_under_ddp_and_horovod(tmp_path):
 
     # At a learning rate of 0, the result shows what the run started from.
     words = ("--output", "ddp", "--resume", "max_steps=1", "optim_lr=0", "loops=[decorated]")
-    run(sys.executable, script("plain_loop"), *words, cwd=tmp_path)
+    pools[1].run_script(script("plain_loop"), *words, cwd=tmp_path)
     torch.testing.assert_close(torch.load(tmp_path / "ddp" / "decorated.pt"), weights[1])

@@ -13,12 +13,12 @@ from PIL import Image
 
 import itw
 from tests.support.needs import need_module
-from tests.support.processes import ROOT, run, torchrun
+from tests.support.processes import ROOT
 
 
-def train(name, strategy, folder, *words):
+def train(pool, name, strategy, folder, *words):
     script = ROOT / "use_cases" / name / "train.py"
-    run(*torchrun(2), script, "--strategy", strategy, "--output", folder, *words, cwd=folder)
+    pool.run_script(script, "--strategy", strategy, "--output", folder, *words, cwd=folder)
     history = pd.read_csv(folder / "history.csv")
     losses = history.filter(like="_loss").iloc[-1]
     assert len(losses) and np.isfinite(losses).all()
@@ -55,10 +55,10 @@ def spikes(unit_recordings=(0, 0, 1, 1, 1)):
     }
 
 
-def test_gan_under_deepspeed(tmp_path):
+def test_gan_under_deepspeed(pools, tmp_path):
     for module in ("deepspeed", "sklearn", "mlxtend"):
         need_module(module)
-    history = train("gan", "deepspeed", tmp_path, "max_steps=3", "probe_images=300")
+    history = train(pools[2], "gan", "deepspeed", tmp_path, "max_steps=3", "probe_images=300")
 
     assert history["step"].tolist() == [3]
     # A discriminator that guesses has 2 log 2, and noise is easy to tell from digits.
@@ -73,13 +73,13 @@ def test_gan_under_deepspeed(tmp_path):
     assert is_drawn(tmp_path / "samples.png")
 
 
-def test_ssl_under_horovod_on_own_images(tmp_path):
+def test_ssl_under_horovod_on_own_images(pools, tmp_path):
     for module in ("horovod", "sklearn"):
         need_module(module)
     write_stripes(tmp_path, "train", 132)  # Its 11 validation images leave one worker a filler.
     write_stripes(tmp_path, "t10k", 40)
     settings = ("epochs=1", "validation_every=1", "global_batch_size=32", "temperature=1000")
-    history = train("ssl", "horovod", tmp_path, "--data", tmp_path, *settings)
+    history = train(pools[2], "ssl", "horovod", tmp_path, "--data", tmp_path, *settings)
 
     # So high a temperature makes the loss the logarithm of the number of candidates.
     last = history.iloc[-1]
@@ -93,11 +93,11 @@ def test_ssl_under_horovod_on_own_images(tmp_path):
     assert is_drawn(tmp_path / "probe.png")
 
 
-def test_neural_units_under_accelerate(tmp_path):
+def test_neural_units_under_accelerate(pools, tmp_path):
     for module in ("accelerate", "sklearn"):
         need_module(module)
     settings = ("max_steps=3", "simulated_recordings=5", "probe_windows=3")
-    history = train("neural_units", "accelerate", tmp_path, *settings)
+    history = train(pools[2], "neural_units", "accelerate", tmp_path, *settings)
 
     assert history["step"].tolist() == [3]
     # Before it has learned, a unit guesses among the 16 to 48 units of its recording.
@@ -111,14 +111,14 @@ def test_neural_units_under_accelerate(tmp_path):
     assert is_drawn(tmp_path / "embeddings.png")
 
 
-def test_pfn_under_fsdp_resumes_and_predicts_own_points(tmp_path):
+def test_pfn_under_fsdp_resumes_and_predicts_own_points(pools, tmp_path):
     points = pd.DataFrame({"x": [2000, 2005, 2010, 2020], "y": [310.0, 350.0, 330.0, 390.0]})
     points.to_csv(tmp_path / "points.csv", index=False)
     settings = ("steps_per_epoch=2", "evaluation_batches=2", "probe_datasets=20")
-    first = train("pfn", "fsdp", tmp_path, "max_steps=2", *settings)
+    first = train(pools[2], "pfn", "fsdp", tmp_path, "max_steps=2", *settings)
     # Another seed would change the first epoch, if the run began again.
     more = ("max_steps=4", "random_seed=1", "--data", "points.csv", "--resume")
-    resumed = train("pfn", "fsdp", tmp_path, *settings, *more)
+    resumed = train(pools[2], "pfn", "fsdp", tmp_path, *settings, *more)
 
     assert resumed["step"].tolist() == [2, 4]
     assert resumed["train_loss"][0] == first["train_loss"].item()
