@@ -69,6 +69,9 @@ class IndexedSource(Source):
                 micro_batch.batch = next(batches)
             yield share
 
+    def end_processes(self) -> None:
+        self._processes = None
+
     def _deal(
         self, updates: Iterable[_Planned], epoch: int | None
     ) -> Iterator[tuple[Share, list[Order]]]:

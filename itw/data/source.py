@@ -66,3 +66,10 @@ class Source(ABC):
 
     def load_states(self, states: list[Any]) -> None:  # noqa: B027
         """Take up the places that the workers of an earlier run had."""
+
+    @abstractmethod
+    def end_processes(self) -> None:
+        """Let the loader processes go. Reading on starts new ones, at the same place.
+
+        Left to the garbage collector, each would miss torch's signal to stop and cost a 5 s wait.
+        """

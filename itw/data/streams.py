@@ -131,13 +131,20 @@ class StreamSource(Source):
                 )
         self._pass, self._read, self._exhausted = saved["pass"], saved["read"], saved["exhausted"]
         self._state, self._chunks = saved["state"], None
+        self._restore()
+
+    def end_processes(self) -> None:
+        if self._processes and self._chunks is not None:
+            self._chunks = None
+            self._restore()
+
+    def _restore(self) -> None:
         if self._state is not None:
             self.recipe.dataset.load_state_dict(copy.deepcopy(self._state))
 
     def _begin_pass(self, number: int) -> None:
-        if self._processes and self._exhausted and self._state is not None:
-            # The loader process moved on with its own copy of the stream.
-            self.recipe.dataset.load_state_dict(copy.deepcopy(self._state))
+        if self._processes and self._exhausted:
+            self._restore()  # The loader process moved on with its own copy of the stream.
         self._pass, self._read, self._exhausted, self._chunks = number, 0, False, None
 
     def _open(self, *, evaluating: bool) -> Iterator[_Chunk]:

@@ -94,6 +94,8 @@ class Run:
             with contextlib.ExitStack() as closing:
                 if self.config.gather_model or not strategy.shards_parameters:
                     closing.callback(self._give_back, borrowed, earlier)
+                for loader in self._all_loaders():
+                    closing.callback(loader.source.end_processes)
                 closing.callback(self.reporter.close, failed=failed)
                 self.saver.close(failed=failed)
 
@@ -238,6 +240,10 @@ class Run:
         yield from evaluation
         self.row |= {f"{name}_{key}": value for key, value in evaluation.figures.items()}
 
+    def _all_loaders(self) -> list[ShardedLoader]:
+        splits = ("train", "validation", "test")
+        return [loader for split in splits for _, loader in self.loaders(split)]
+
     def _cores(self) -> set[int]:
         job, wanted = self.strategy.job, self.config.bind_cores and self.device.type == "cpu"
         return cores.share_of(job.members, job.rank, torch.get_num_threads()) if wanted else set()
@@ -249,9 +255,8 @@ class Run:
 
     def _give_back(self, borrowed: bool, earlier: list[Replica]) -> None:
         strategy = self.strategy
-        for split in ("train", "validation", "test"):
-            for _, loader in self.loaders(split):
-                loader.driver = None
+        for loader in self._all_loaders():
+            loader.driver = None
         with self.module_changes:
             strategy.release([replica for replica in strategy.replicas if replica not in earlier])
         if not borrowed:

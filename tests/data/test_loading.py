@@ -1,7 +1,9 @@
 """Samplers, streams and batch shapes, on real workers."""
 
+import contextlib
 import dataclasses
 import itertools
+import multiprocessing
 from collections import namedtuple
 
 import pytest
@@ -239,6 +241,38 @@ def test_data_resumes_in_place_on_other_workers(jobs, make, config, expected):
     assert updates == unbroken == (expected or unbroken) and len(updates) == 9
     assert len({tuple(ids) for ids in updates}) > 2
     p.assert_same(weights, reference(updates))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Stateful(40), 6, num_workers=1),
+        lambda: DataLoader([ROWS[i] for i in range(40)], 6, num_workers=2, persistent_workers=True),
+    ],
+    ids=["stream", "persistent"],
+)
+def test_loader_processes_end_with_the_run(here, make, fails):
+    class Stop(itw.Callback):
+        def on_step_end(self, trainer):
+            self.processes = multiprocessing.active_children()
+            if fails:
+                raise ValueError("planted")
+
+    stop = Stop()
+    trainer = p.trainer("none", kind=Recording, config={"max_steps": 1}, callbacks=[stop])
+    with pytest.raises(ValueError, match="planted") if fails else contextlib.nullcontext():
+        trainer.execute(make())
+    assert stop.processes and not [each for each in stop.processes if each.is_alive()]
+
+
+@pytest.mark.parametrize("make", [Endless, lambda: Stateful(40)], ids=["plain", "stateful"])
+def test_a_stream_reads_on_in_place_after_its_loader_process_has_ended(here, make):
+    config = {"steps_per_epoch": 2, "num_workers_dataloader": 1}
+    trainer = p.trainer("none", kind=Recording, config=config)
+    trainer.execute(make())
+    assert [batch[1].tolist() for batch in trainer.train_dataloader] == chunks(range(12, 24))
+    trainer.train_dataloader.source.end_processes()
 
 
 def test_a_self_sharding_stream_resumes_only_on_as_many_workers(jobs):
