@@ -14,7 +14,7 @@ demo: .venv/.base
 setup: .venv/.full
 
 test: lint
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" --numprocesses 3 --dist loadgroup
 
 lint: setup
 	"$(BIN)/ruff" check .

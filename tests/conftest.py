@@ -10,6 +10,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, the tests that share a costly fixture run in the one process that has it."""
+    for item in items:
+        for name in {"pools", "session_cluster", "gpus"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
 @pytest.fixture(scope="session")
 def pools():
     # The GPU tests start workers of their own; these compare with plain PyTorch on the CPU.
