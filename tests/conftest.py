@@ -1,6 +1,8 @@
+import gc
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.forked import fork_server
@@ -8,6 +10,9 @@ from tests.support.pool import Job, Pool, need_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# The workers need the cores more. For the collector, see support/startup/sitecustomize.py.
+torch.set_num_threads(1)
+gc.set_threshold(200_000)
 
 
 @pytest.hookimpl(tryfirst=True)
