@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from itw.errors import ConfigurationError, StrategyError, UnsupportedError
 from itw.strategies.deepspeed_config import EngineConfig
+from itw.strategies.deepspeed_edits import count_data_edits
 from itw.strategies.modules import changes_recorded
 from itw.strategies.pieces import Piece, fill, mark_shard, piece_of, rebind, unmark_shard
 from itw.strategies.watched import WatchedReplica
@@ -144,10 +145,8 @@ class Stages1And2(Stage0):
         shapes = [parameter.shape for parameter in self.originals]
         super()._wrap()
         self.lockstep = frozenset(self.trained)
-        for master, weights in self._buffers():
-            # One copy serves both, so changing a weight in place works as it does in plain torch.
-            if master.device == weights.device and master.shape == weights.shape:
-                master.data = weights.data
+        self._shared = [_share(master, weights) for master, weights in self._buffers()]
+        self._homes = {self.originals[at]: self.originals[at].data for at in self.trained}
         self._slices: dict[int, tuple[Tensor, Tensor, int]] = {}
         for at in self.trained:
             buffer, offset, start, count = self._locate(self.originals[at], shapes[at].numel())
@@ -174,6 +173,19 @@ class Stages1And2(Stage0):
     def end_backward(self) -> None:
         self._used |= self.reached_anywhere(set())
         self._epilogue()
+
+    def _run_engine(self, *, apply: bool) -> None:
+        if self._pending:
+            self._heed_edits()
+        super()._run_engine(apply=apply)
+
+    def _heed_edits(self) -> None:
+        """The step works on the flat buffers, and would undo a change that did not reach them."""
+        for parameter, home in self._homes.items():
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
+        if not all(self._shared):
+            self.weights_changed()
 
     def gradients(self) -> list[Tensor]:
         if not self._pending:
@@ -227,6 +239,7 @@ class Stage3(Stages1And2):
             start, count = self._span(parameter, shape.numel())
             mark_shard(parameter, parameter, shape, start, _first_elements(count))
             self.undo.callback(unmark_shard, parameter)
+            count_data_edits(parameter, self.undo)
         self._versions = [parameter._version for parameter in self.originals]
         # DeepSpeed's hooks are on the container, which is never called.
         for part in self.parts if self.parts != [self.module] else ():
@@ -263,14 +276,13 @@ class Stage3(Stages1And2):
             *self._span(parameter, elements),
         )
 
-    def _step(self) -> None:
+    def _heed_edits(self) -> None:
         for name, parameter, was in zip(self.names, self.originals, self._versions, strict=True):
             if parameter._version != was:
                 raise UnsupportedError(
                     f"{name} was changed in place, which has no effect under ZeRO 3: the module "
                     "holds only a passing copy. Use zero_stage 2, or the fsdp strategy."
                 )
-        super()._step()
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if module is self.parts[0]:
@@ -281,6 +293,7 @@ class Stage3(Stages1And2):
         self.engine._forward_epilogue()
 
     def settle(self) -> None:
+        self._heed_edits()
         self.zero._partition_all_parameters()
 
     def _refresh(self, master: Piece, weights: Piece) -> None:
@@ -288,6 +301,13 @@ class Stage3(Stages1And2):
 
     def release(self, *, gather: bool) -> None:
         Stage0.release(self, gather=gather)
+
+
+def _share(master: Tensor, weights: Tensor) -> bool:
+    """Let one copy serve both, unless the optimizer's is offloaded from a GPU."""
+    if possible := master.device == weights.device and master.shape == weights.shape:
+        master.data = weights.data
+    return possible
 
 
 def _first_elements(count: int) -> Callable[[Any], Tensor]:

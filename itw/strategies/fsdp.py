@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from itw.data.batches import tensors_in
-from itw.errors import StrategyError
+from itw.errors import StrategyError, UnsupportedError
 from itw.settings import Names
 from itw.strategies import checks
 from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
+from itw.strategies.fsdp_edits import Gathered, keep_edits, pin_parameters
 from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
 from itw.strategies.pieces import mark_shard, rebind
 from itw.strategies.replica import Replica
@@ -66,6 +67,7 @@ class _ShardedReplica(WatchedReplica):
             if parameter is not None
         }
         self._unwatched = set(self.trained)
+        self._gathered: dict[int, Gathered] = {}
         self._earlier: set[int] = set()
         world: Any = torch.distributed.group.WORLD
         self._mesh = DeviceMesh.from_group(world, self.strategy.device().type)
@@ -76,23 +78,30 @@ class _ShardedReplica(WatchedReplica):
                 self._shard(unit, [index[p] for p in unit.parameters() if p in index])
             # Left to the first forward pass, it would add hooks that are never taken off.
             self._units[-1]._get_fsdp_state()._lazy_init()
+            for owner in self.module.modules():
+                if owner._parameters or owner in blocks:
+                    pin_parameters(owner)
             for part in self.parts:
                 part.register_forward_pre_hook(self._opening_hook(), prepend=True)
         self.strategy.broadcast_in_place(self.module.buffers())
-        self._checked: WeakSet[Optimizer] = WeakSet()
-        self.undo.enter_context(register_optimizer_step_pre_hook(self._refuse_stale_optimizer))
+        self._storages = list(map(_storage_id, self.parameters))
+        self._steps_shards: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self.undo.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
         for optimizer in self.optimizers:
             rebind(optimizer, dict(zip(self.originals, self.parameters, strict=True)))
 
-    def _refuse_stale_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer not in self._checked:
-            stale = set(self.originals)
-            if any(p in stale for group in optimizer.param_groups for p in group["params"]):
+    def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """Also for an optimizer that `distributed` was not given."""
+        if optimizer not in self._steps_shards:
+            stepped = {p for group in optimizer.param_groups for p in group["params"]}
+            if not stepped.isdisjoint(self.originals):
                 raise StrategyError(
                     "This optimizer was built before FSDP replaced the parameters, so it trains "
                     "nothing. Pass it to strategy.distributed(), or build it afterwards."
                 )
-            self._checked.add(optimizer)
+            self._steps_shards[optimizer] = not stepped.isdisjoint(self.parameters)
+        if self._steps_shards[optimizer]:
+            self.settle()
 
     def _blocks(self) -> list[nn.Module]:
         blocks = find_blocks(self.module, self.options.blocks)
@@ -118,6 +127,8 @@ class _ShardedReplica(WatchedReplica):
         # Or workers that use different parameters would send gradients that do not line up.
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         unit.register_forward_pre_hook(self._watching_hook(members))
+        if unit is not self._holder:
+            unit.register_forward_hook(self._keeping_hook(members), prepend=True)
         for at in members:
             original, (owner, name) = self.originals[at], self._places[at]
             rows_each = -(-len(original) // strategy.global_world_size())
@@ -130,15 +141,26 @@ class _ShardedReplica(WatchedReplica):
         return lambda module, args: self.open() if module in self.parts else None
 
     def _watching_hook(self, members: list[int]) -> Callable[..., None]:
+        @torch.compiler.disable
         def watch_gathered(module: nn.Module, args: Any) -> None:
             # Gradients arrive at the gathered parameters, which exist only from their first use.
-            for at in self._unwatched.intersection(members):
-                owner, name = self._places[at]
-                if (gathered := owner._parameters[name]) is not None and gathered.requires_grad:
+            for at in members:
+                if (gathered := self._gathered.get(at)) is None:
+                    gathered = self._gathered[at] = Gathered(*self._places[at], self.parameters[at])
+                # Activation checkpointing may have made an assignment again, in the backward pass.
+                gathered.return_to_buffer(with_values=False)
+                if at in self._unwatched and gathered.whole.requires_grad:
                     self._unwatched.remove(at)
-                    self.watch(at, gathered)
+                    self.watch(at, gathered.whole)
 
         return watch_gathered
+
+    def _keeping_hook(self, members: list[int]) -> Callable[..., None]:
+        @torch.compiler.disable
+        def keep(module: nn.Module, args: Any, output: Any) -> None:
+            keep_edits([self._gathered[at] for at in members])
+
+        return keep
 
     def open(self) -> None:
         if not self._is_open:
@@ -147,6 +169,7 @@ class _ShardedReplica(WatchedReplica):
 
     def _arm(self, result: Any) -> Any:
         self._is_open = True
+        keep_edits(list(self._gathered.values()))
         self._holder(lambda: tensors_in(result))
         return super()._arm(result)
 
@@ -161,21 +184,25 @@ class _ShardedReplica(WatchedReplica):
     def gradients(self) -> list[Tensor]:
         return [_elements(p.grad) for p in self.parameters if p.grad is not None]
 
-    def _step(self) -> None:
-        self.settle()
-        super()._step()
-
-    def _step_by_hand(self, optimizer: Optimizer) -> None:
-        self.settle()
-
     def settle(self) -> None:
         self._is_open = False
+        keep_edits(list(self._gathered.values()))
         for unit in self._units:
             unit.reshard()
+        for name, parameter, was in zip(self.names, self.parameters, self._storages, strict=True):
+            if _storage_id(parameter) != was:
+                raise UnsupportedError(
+                    f"The .data of {name} was replaced, which has no effect on a shard under FSDP. "
+                    "Change it in place, as in `weight.data.copy_(new)`."
+                )
 
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def _elements(tensor: Any) -> Tensor:

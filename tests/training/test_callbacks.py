@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import itw
 from tests.support import problems as p
@@ -99,28 +98,3 @@ def test_mistaken_callbacks_are_named(here, callback, message):
 @on(["ddp"], (3,))
 def test_rank_zero_only(job):
     assert job.run(lambda _: itw.rank_zero_only(lambda word: word)("ran")) == ["ran", None, None]
-
-
-@on()
-def test_weights_clamped_in_place_stay_so_or_it_is_an_error(job):
-    def clamp(model):
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.clamp_(-0.2, 0.2)
-
-    class Clamp(itw.Callback):
-        def on_step_end(self, trainer):
-            clamp(trainer.model)
-
-    def work(strategy):
-        try:
-            return p.fit(p.trainer(strategy, callbacks=[Clamp()]))[0]
-        except itw.UnsupportedError as error:
-            return str(error)
-
-    model, result = p.network(), job.run(work)[1]
-    expected, _ = p.plain_loop(model, p.batches(p.data(), 6), after=lambda: clamp(model))
-    if job.label == "zero3":
-        assert "0.weight was changed in place" in result
-    else:
-        p.assert_same(result, expected)

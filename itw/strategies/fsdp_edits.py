@@ -1,0 +1,69 @@
+"""What the user's code does to weights under FSDP.
+
+A forward pass, such as a max-norm layer's, changes gathered copies, which FSDP throws away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from itw.errors import UnsupportedError
+from itw.strategies.pieces import piece_of
+
+
+class Gathered:
+    """A parameter's whole copy. Make it while that is in memory, and before anything edits it."""
+
+    def __init__(self, owner: nn.Module, name: str, shard: Tensor) -> None:
+        self._owner, self._name = owner, name
+        self.whole: Tensor = getattr(owner, name)
+        self._buffer = self.whole.data
+        piece = piece_of(shard)
+        assert piece.start is not None
+        self.shard = piece.tensor.data
+        self.own_part = self._buffer.view(-1)[piece.start : piece.start + self.shard.numel()]
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._owner._parameters[self._name] is self.whole
+
+    def return_to_buffer(self, *, with_values: bool) -> None:
+        """After `weight.data = ...`, the parameter no longer sees what FSDP gathers."""
+        if self.whole.data_ptr() != self._buffer.data_ptr():
+            if with_values:
+                self._buffer.copy_(self.whole.data)
+            self.whole.data = self._buffer
+
+
+def keep_edits(copies: Sequence[Gathered]) -> None:
+    """Copy back always: an edit through `.data` leaves no trace, and comparing costs more."""
+    present = [copy for copy in copies if copy.is_in_memory]
+    for copy in present:
+        copy.return_to_buffer(with_values=True)
+    if present:
+        torch._foreach_copy_([copy.shard for copy in present], [copy.own_part for copy in present])
+
+
+def pin_parameters(owner: nn.Module) -> None:
+    """torch's `to()` replaces shards with new objects, even when it has nothing to do."""
+    vars(owner)["_apply"] = MethodType(_apply_to_the_rest, owner)
+
+
+def _apply_to_the_rest(
+    owner: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
+) -> nn.Module:
+    parameters = owner._parameters
+    if any(each is not None and convert(each) is not each for each in parameters.values()):
+        raise UnsupportedError(
+            f"FSDP has sharded this {type(owner).__name__}, so it cannot change its device or "
+            "dtype. Convert the model before it is distributed, or after the run."
+        )
+    vars(owner)["_parameters"] = {}
+    try:
+        return nn.Module._apply(owner, convert, recurse)
+    finally:
+        vars(owner)["_parameters"] = parameters
