@@ -21,7 +21,7 @@ from itw.data.loader import ShardedLoader
 from itw.errors import ConfigurationError, StrategyError, UnsupportedError
 from itw.messages import notice
 from itw.settings import Positive, Settings
-from itw.strategies import checks, gradients
+from itw.strategies import checks, gradients, whole
 from itw.strategies.building import build_out_of_memory
 from itw.strategies.collectives import Collectives
 from itw.strategies.replica import Replica
@@ -111,6 +111,7 @@ class TorchDistributedStrategy(Collectives):
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, Exception | KeyboardInterrupt):
+            self.explain(error)
             self.job.watchdog.fail(error)
         self.clean_up()
 
@@ -186,6 +187,12 @@ class TorchDistributedStrategy(Collectives):
         """Move a module to this worker's device, and give it the main worker's values."""
         module.to(self.device())
         self.broadcast_in_place([*module.parameters(), *module.buffers()])
+
+    @contextlib.contextmanager
+    def whole_weights(self, module: nn.Module) -> Iterator[None]:
+        """A collective. Inside, the weights are whole, to read or change, with gradients off."""
+        with torch.no_grad(), whole.in_place_of_shards(self, module):
+            yield
 
     def replica_of(self, module: nn.Module) -> Replica | None:
         """The replica that holds some part of `module`."""
@@ -292,6 +299,11 @@ class TorchDistributedStrategy(Collectives):
             unused = key not in self.Options.model_fields and self.is_main_worker
             if unused and getattr(config, key) != TrainingConfiguration.model_fields[key].default:
                 notice(f"{key} is a Horovod setting, and does nothing under {self.name}.")
+
+    def explain(self, error: BaseException) -> None:
+        """Add a note to an error that this strategy may be the cause of."""
+        if self.shards_parameters:
+            whole.explain(error)
 
     def hand_back(self) -> None:
         """Behave as for a hand-written loop. A trainer changes these while it runs."""

@@ -281,7 +281,8 @@ class Stage3(Stages1And2):
             if parameter._version != was:
                 raise UnsupportedError(
                     f"{name} was changed in place, which has no effect under ZeRO 3: the module "
-                    "holds only a passing copy. Use zero_stage 2, or the fsdp strategy."
+                    "holds only a passing copy. Change it inside `strategy.whole_weights(model)`, "
+                    "or use zero_stage 2 or the fsdp strategy."
                 )
 
     def _enter(self, module: nn.Module, args: Any) -> None:
@@ -293,6 +294,7 @@ class Stage3(Stages1And2):
         self.engine._forward_epilogue()
 
     def settle(self) -> None:
+        super().settle()
         self._heed_edits()
         self.zero._partition_all_parameters()
 

@@ -185,6 +185,7 @@ class _ShardedReplica(WatchedReplica):
         return [_elements(p.grad) for p in self.parameters if p.grad is not None]
 
     def settle(self) -> None:
+        super().settle()
         self._is_open = False
         keep_edits(list(self._gathered.values()))
         for unit in self._units:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from itw.data.batches import tensors_in
 from itw.errors import StrategyError, UnsupportedError
+from itw.strategies import whole
 from itw.strategies.modules import callable_parts
 from itw.strategies.pieces import piece_of
 
@@ -43,11 +44,13 @@ class Replica:
         ]
         self._frozen = sorted(set(range(len(self.names))) - set(self.trained))
         self.undo = contextlib.ExitStack()
-        self._armed = self._stepping = False
+        self.shown_whole = self._armed = self._stepping = False
 
     def start(self) -> None:
         """Hand the module to the engine, with the main worker's weights."""
         self._wrap()
+        if self.strategy.shards_parameters:
+            whole.guard_state_dict(self.module, self.undo)
         for part in self.parts:
             # TorchScript takes no hooks. A plain loss.backward() is then refused at the step.
             if not isinstance(part, torch.jit.ScriptModule):
@@ -72,6 +75,7 @@ class Replica:
 
     def arm(self, result: Any) -> Any:
         """A backward pass may start from `result`. Returns what to use in its place."""
+        self.refuse_while_whole()
         self._armed = True
         return self._arm(result)
 
@@ -112,6 +116,7 @@ class Replica:
 
     def settle(self) -> None:
         """Put gathered parameters away, so that the pieces are the only copy of the weights."""
+        self.refuse_while_whole()
 
     def weights_changed(self) -> None:
         """The pieces were written to from outside."""
@@ -133,12 +138,11 @@ class Replica:
 
     def release(self, *, gather: bool) -> None:
         """Give the user's module back. Sharded weights are whole again only with `gather`."""
-        pieces = [piece_of(parameter) for parameter in self.parameters]
-        wholes: dict[int, Tensor] = {}
-        for at, piece in enumerate(pieces):
-            if gather and piece.start is not None:
-                local = piece.tensor.to(self.strategy.device())
-                wholes[at] = self.strategy.all_gather(local).view(piece.shape)
+        wholes = {
+            at: whole.gather(self.strategy, parameter)
+            for at, parameter in enumerate(self.parameters)
+            if gather and piece_of(parameter).start is not None
+        }
         self.undo.close()
         for at, original in enumerate(self.originals):
             original.grad = None
@@ -153,6 +157,13 @@ class Replica:
                     "does not average its gradient. Start it trainable with a learning rate of 0, "
                     "or train in two runs."
                 )
+
+    def refuse_while_whole(self) -> None:
+        if self.shown_whole:
+            raise UnsupportedError(
+                "A sharded model cannot run, train or use checkpoints inside whole_weights(). "
+                "Do that after the block."
+            )
 
     def _forward_hook(self) -> Callable[..., Any]:
         # A closure rather than a method, so that a deep copy of the module leaves the engine out.
@@ -172,6 +183,7 @@ class Replica:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._stepping:
             return
+        self.refuse_while_whole()
         self.check_reduced()
         self.refuse_late_unfreezing()
         unreduced = not self._armed and type(self) is not Replica

@@ -109,7 +109,11 @@ class Run:
             stack.callback(self._close_loops)
             if self.config.deterministic:
                 stack.enter_context(features.deterministic())
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                self.strategy.explain(error)
+                raise
 
     def train(self) -> None:
         """Call the trainer's `train`, watched, and save where it ends."""

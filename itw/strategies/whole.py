@@ -1,0 +1,101 @@
+"""Whole weights for the user's code, where a module holds only shards of them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from itw.errors import UnsupportedError
+from itw.strategies.pieces import fill, piece_of
+
+if TYPE_CHECKING:
+    from itw.strategies.base import TorchDistributedStrategy
+    from itw.strategies.replica import Replica
+
+_WAY = "inside `with strategy.whole_weights(model):`, which every worker must enter"
+# What torch says on meeting one of FSDP's shards, or one of ZeRO 3's empty parameters.
+_MET_A_SHARD = re.compile(r"mixed torch\.Tensor and DTensor|tensor [ab] \(0\)|gradient .*\[0\]")
+
+
+def gather(strategy: TorchDistributedStrategy, shard: Tensor) -> Tensor:
+    piece = piece_of(shard)
+    return strategy.all_gather(piece.tensor.to(strategy.device())).view(piece.shape)
+
+
+@contextlib.contextmanager
+def in_place_of_shards(strategy: TorchDistributedStrategy, module: nn.Module) -> Iterator[None]:
+    """Give the module whole copies, and afterwards take each worker's part of them back."""
+    replicas = [r for r in strategy.replicas if strategy.shards_parameters and r.holds(module)]
+    wholes: dict[Tensor, nn.Parameter] = {}
+    with contextlib.ExitStack() as undo:
+        for replica in replicas:
+            if not replica.shown_whole:
+                _pause(replica, undo)
+        for owner in module.modules():
+            for name, shard in _shards_of(owner).items():
+                if shard not in wholes:
+                    wholes[shard] = nn.Parameter(gather(strategy, shard), shard.requires_grad)
+                owner._parameters[name] = wholes[shard]
+                undo.callback(owner._parameters.__setitem__, name, shard)
+            _hide_engine_load_hooks(owner, undo)
+        try:
+            yield
+        finally:
+            for home, whole in wholes.items():
+                fill(piece_of(home), whole.detach())
+
+
+def guard_state_dict(module: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Or `torch.save(model.state_dict())` would write a part of the weights, or none."""
+    for owner in module.modules():
+        if owner._parameters:
+            undo.enter_context(owner.register_state_dict_pre_hook(_refuse_shards))
+
+
+def explain(error: BaseException) -> None:
+    """Add the likely cause to an error from torch."""
+    note = (
+        "Outside the forward pass, this strategy leaves only shards of the weights in the model. "
+        f"Read or change them {_WAY}. A loss that reads them needs ddp, or zero_stage 2."
+    )
+    if _MET_A_SHARD.search(str(error)) and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+
+
+def _pause(replica: Replica, undo: contextlib.ExitStack) -> None:
+    replica.settle()
+    replica.shown_whole = True
+    undo.callback(setattr, replica, "shown_whole", False)
+    undo.callback(replica.weights_changed)
+    for part in replica.module.modules():
+        hook = part.register_forward_pre_hook(lambda *_: replica.refuse_while_whole(), prepend=True)
+        undo.enter_context(hook)
+
+
+def _shards_of(owner: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: parameter
+        for name, parameter in owner._parameters.items()
+        if parameter is not None and piece_of(parameter).start is not None
+    }
+
+
+def _hide_engine_load_hooks(owner: nn.Module, undo: contextlib.ExitStack) -> None:
+    """After `load_state_dict`, FSDP would take the whole copies for its shards."""
+    hooks = owner._load_state_dict_post_hooks
+    undo.callback(hooks.update, dict(hooks))
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__module__", "").startswith("torch.distributed."):
+            del hooks[key]
+
+
+def _refuse_shards(owner: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars and (shards := _shards_of(owner)):
+        raise UnsupportedError(
+            f"state_dict() would lack most of {prefix}{next(iter(shards))}, which is sharded over "
+            f"the workers. Call it {_WAY}, or use the trainer's save_checkpoint."
+        )
