@@ -198,7 +198,7 @@ def test_bad_launches_and_data_are_refused_on_every_worker(job):
 def plain_training(model, train_dataloader, validation_dataloader, device, optimizer=None):
     optimizer, orders = optimizer or p.sgd(model), []
     for _ in range(2):
-        p.plain_loop(model, train_dataloader, optimizer)
+        p.plain_steps(model, train_dataloader, optimizer)
         with torch.no_grad():
             orders.append(
                 [row for inputs, _ in validation_dataloader for row in inputs[:, 0].tolist()]

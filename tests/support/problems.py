@@ -58,8 +58,13 @@ def sgd(model, lr=0.1, **options):
     return torch.optim.SGD(model.parameters(), lr=lr, **{"momentum": 0.9, **options})
 
 
-def plain_loop(model, updates, optimizer=None, loss=cross_entropy, clip=None, after=None):
+def plain_loop(model, *arguments, **options):
     """Train on one process, and return the weights and each update's loss."""
+    losses = plain_steps(model, *arguments, **options)
+    return model.state_dict(), losses
+
+
+def plain_steps(model, updates, optimizer=None, loss=cross_entropy, clip=None, after=None):
     optimizer, losses = optimizer or sgd(model), []
     for batch in updates:
         optimizer.zero_grad()
@@ -71,7 +76,7 @@ def plain_loop(model, updates, optimizer=None, loss=cross_entropy, clip=None, af
         losses.append(value.item())
         if after:
             after()
-    return model.state_dict(), losses
+    return losses
 
 
 def trainer(strategy, model=None, epochs=1, kind=None, config=(), **arguments):

@@ -138,11 +138,7 @@ def test_a_decorated_function_may_move_its_model_to_where_it_is(job):
             assert model.to(device) is model
             with pytest.raises(itw.UnsupportedError, match="cannot change its device or dtype"):
                 model.double()
-            optimizer = p.sgd(model)
-            for batch in train_dataloader:
-                optimizer.zero_grad()
-                p.cross_entropy(model, batch).backward()
-                optimizer.step()
+            p.plain_steps(model, train_dataloader)
 
         model = p.network()
         train(model, DataLoader(p.data(), 3), None, "cpu")
