@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from itw.errors import ConfigurationError, StrategyError, UnsupportedError
 from itw.strategies.deepspeed_config import EngineConfig
 from itw.strategies.deepspeed_edits import count_data_edits
+from itw.strategies.deepspeed_gradients import StandIns
 from itw.strategies.modules import changes_recorded
 from itw.strategies.pieces import Piece, fill, mark_shard, piece_of, rebind, unmark_shard
 from itw.strategies.watched import WatchedReplica
@@ -156,6 +157,8 @@ class Stages1And2(Stage0):
         for optimizer in self.optimizers:
             rebind(optimizer, {self.originals[at]: held[0] for at, held in self._slices.items()})
         self._intercept_zero_grad(self.module)
+        self._stand_ins = StandIns()
+        self.undo.callback(self._stand_ins.remove, checked=False)
 
     def _buffers(self) -> list[tuple[Tensor, Tensor]]:
         """Each flat buffer that the optimizer works on, with the weights that it is copied to."""
@@ -170,11 +173,20 @@ class Stages1And2(Stage0):
         place = mapping.hp_fragment_address
         return buffer, int(place.start), int(mapping.lp_fragment_address.start), int(place.numel)
 
+    def begin_backward(self) -> None:
+        self._stand_ins.remove(checked=True)
+        super().begin_backward()
+
     def end_backward(self) -> None:
         self._used |= self.reached_anywhere(set())
         self._epilogue()
+        if self.strategy.syncs:
+            self._stand_ins.place(
+                each for at in self._used for each in (self.originals[at], self._slices[at][0])
+            )
 
     def _run_engine(self, *, apply: bool) -> None:
+        self._stand_ins.remove(checked=apply)
         if self._pending:
             self._heed_edits()
         super()._run_engine(apply=apply)

@@ -17,6 +17,7 @@ from itw.settings import Names
 from itw.strategies import checks
 from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
 from itw.strategies.fsdp_edits import Gathered, keep_edits, pin_parameters
+from itw.strategies.fsdp_hooks import GradientHooks
 from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
 from itw.strategies.pieces import mark_shard, rebind
 from itw.strategies.replica import Replica
@@ -68,6 +69,7 @@ class _ShardedReplica(WatchedReplica):
         }
         self._unwatched = set(self.trained)
         self._gathered: dict[int, Gathered] = {}
+        self._hooks = {at: GradientHooks(self.originals[at]) for at in self.trained}
         self._earlier: set[int] = set()
         world: Any = torch.distributed.group.WORLD
         self._mesh = DeviceMesh.from_group(world, self.strategy.device().type)
@@ -152,6 +154,8 @@ class _ShardedReplica(WatchedReplica):
                 if at in self._unwatched and gathered.whole.requires_grad:
                     self._unwatched.remove(at)
                     self.watch(at, gathered.whole)
+                if gathered.whole.requires_grad and at in self._hooks:
+                    self._hooks[at].carry_over(self.parameters[at], gathered.whole)
 
         return watch_gathered
 
