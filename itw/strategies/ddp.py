@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from itw.data.batches import map_tensors, tensors_in
+from itw.errors import StrategyError
 from itw.messages import notice
 from itw.settings import Positive
 from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
@@ -38,6 +40,8 @@ class TorchDDPStrategy(TorchDistributedStrategy):
 
 class DDPReplica(Replica):
     engine: Any = None
+    _is_prepared = False
+    _last_pass: int | None = None
 
     def _wrap(self) -> None:
         super()._wrap()
@@ -59,19 +63,44 @@ class DDPReplica(Replica):
         if self.engine is None:
             return result
         self.check_reduced()
-        self.engine.require_backward_grad_sync = self.strategy.syncs
-        passed = iter(self.engine(lambda: tensors_in(result)))
+        self._is_prepared = self.engine.require_backward_grad_sync = self.strategy.syncs
+        tensors = self.engine(lambda: tensors_in(result))
+        for tensor in tensors if self.strategy.arms_in_forward else ():
+            if tensor.requires_grad:
+                tensor.register_hook(self._prepare_again)
+        passed = iter(tensors)
         return map_tensors(result, lambda _: next(passed))
+
+    def _prepare_again(self, gradient: Tensor) -> None:
+        """DDP averages only the first backward pass after a forward pass."""
+        current = torch._C._current_graph_task_id()
+        # False under torch.autograd.grad, which leaves the parameters' gradients alone.
+        if current == self._last_pass or not torch.autograd._is_checkpoint_valid():
+            return
+        prepared, self._is_prepared, self._last_pass = self._is_prepared, False, current
+        if prepared or self.engine is None or not self.strategy.syncs or self._is_reducing():
+            return
+        if self.options.find_unused_parameters:
+            raise StrategyError(
+                "With find_unused_parameters, a second loss.backward() would not be averaged over "
+                "the workers. Call strategy.backward on the sum of the losses."
+            )
+        self.engine.reducer._rebuild_buckets()  # As a forward pass would.
+        self.engine.reducer.prepare_for_backward([])
 
     def check_reduced(self) -> None:
         # DDP itself would say so only at the next forward pass, while the other workers hang.
+        if self._is_reducing():
+            names = [self.names[at] for at in self.trained if self.parameters[at].grad is None]
+            raise unused_parameters_error(names or ["some parameters"], self.strategy.global_rank())
+
+    def _is_reducing(self) -> bool:
         try:
             if self.engine is not None:
                 self.engine._check_reducer_finalized()
         except RuntimeError:
-            names = [self.names[at] for at in self.trained if self.parameters[at].grad is None]
-            rank = self.strategy.global_rank()
-            raise unused_parameters_error(names or ["some parameters"], rank) from None
+            return True
+        return False
 
     def _stop_engine(self) -> None:
         self.engine._remove_autograd_hooks()

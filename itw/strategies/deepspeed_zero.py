@@ -106,14 +106,18 @@ class Stage0(WatchedReplica):
         self._pending = True
 
     def _prepare_buckets(self) -> None:
-        # ZeRO 2 does this at a pass's first gradient, and fails to finish a pass that had none.
-        if self._config.stage == 2:
+        # ZeRO does this at a pass's first gradient, and fails to finish a pass that had none.
+        if self._config.stage in (1, 2):
             self.zero.setup_buckets()
 
     def _step(self) -> None:
         self._run_engine(apply=True)
 
-    def _step_by_hand(self, optimizer: Optimizer) -> None:
+    def _step_by_hand(self, closure: Any) -> None:
+        if closure is not None:
+            raise UnsupportedError(
+                "DeepSpeed cannot step with a closure. Call it first, and then optimizer.step()."
+            )
         if len(self.optimizers) > 1:
             raise StrategyError(
                 "DeepSpeed steps all of a model's optimizers at once. Give each optimizer its own "
@@ -172,6 +176,9 @@ class Stages1And2(Stage0):
             return buffer, 0, elements, 0
         place = mapping.hp_fragment_address
         return buffer, int(place.start), int(mapping.lp_fragment_address.start), int(place.numel)
+
+    def _accepts(self, groups: list[dict[str, Any]]) -> bool:
+        return False  # The optimizer works on slices, which a new group would not hold.
 
     def begin_backward(self) -> None:
         self._stand_ins.remove(checked=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -80,11 +81,15 @@ class _ShardedReplica(WatchedReplica):
                 self._shard(unit, [index[p] for p in unit.parameters() if p in index])
             # Left to the first forward pass, it would add hooks that are never taken off.
             self._units[-1]._get_fsdp_state()._lazy_init()
+            self._gather_once()
+            zero_grad = self._zeroing_shards()
             for owner in self.module.modules():
                 if owner._parameters or owner in blocks:
                     pin_parameters(owner)
+                vars(owner)["zero_grad"] = MethodType(zero_grad, owner)
             for part in self.parts:
                 part.register_forward_pre_hook(self._opening_hook(), prepend=True)
+            self.module.register_forward_hook(self._closing_hook())
         self.strategy.broadcast_in_place(self.module.buffers())
         self._storages = list(map(_storage_id, self.parameters))
         self._steps_shards: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
@@ -139,8 +144,33 @@ class _ShardedReplica(WatchedReplica):
             mark_shard(self.parameters[at], original, shapes[at], start, _elements)
             original.data = original.data.new_empty(0)
 
+    def _gather_once(self) -> None:
+        """Made by a first pass under `inference_mode`, the whole copies could never train."""
+        for unit in self._units:
+            unit.unshard()
+            unit.reshard()
+
     def _opening_hook(self) -> Callable[..., None]:
         return lambda module, args: self.open() if module in self.parts else None
+
+    def _closing_hook(self) -> Callable[..., None]:
+        @torch.compiler.disable
+        def close(module: nn.Module, args: Any, output: Any) -> None:
+            # No backward pass will put the shards back, and a user's loop expects their gradients.
+            if not (torch.is_grad_enabled() or self.strategy.in_trainer):
+                self.settle()
+
+        return close
+
+    def _zeroing_shards(self) -> Callable[..., None]:
+        def zero_grad(owner: nn.Module, *args: Any, **kwargs: Any) -> None:
+            """After a forward pass the module holds gathered copies, but shards have gradients."""
+            own = set(owner.parameters())
+            hidden = [self.parameters[at] for at, g in self._gathered.items() if g.whole in own]
+            type(owner).zero_grad(owner, *args, **kwargs)
+            nn.ParameterList(hidden).zero_grad(*args, **kwargs)
+
+        return zero_grad
 
     def _watching_hook(self, members: list[int]) -> Callable[..., None]:
         @torch.compiler.disable

@@ -43,6 +43,7 @@ class Replica:
             at for at, parameter in enumerate(self.originals) if parameter.requires_grad
         ]
         self._frozen = sorted(set(range(len(self.names))) - set(self.trained))
+        self._group_count = sum(len(optimizer.param_groups) for optimizer in optimizers)
         self.undo = contextlib.ExitStack()
         self.shown_whole = self._armed = self._stepping = False
 
@@ -149,7 +150,14 @@ class Replica:
             if at in wholes:
                 original.data = wholes[at]
 
-    def refuse_late_unfreezing(self) -> None:
+    def refuse_late_changes(self) -> None:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        if len(groups) != self._group_count and not self._accepts(groups):
+            raise UnsupportedError(
+                "An optimizer's parameter groups changed after the model was distributed. Give it "
+                "every group from the start, with a learning rate of 0 until the group is wanted."
+            )
+        self._group_count = len(groups)
         for at in self._frozen:
             if self.parameters[at].requires_grad and type(self) is not Replica:
                 raise UnsupportedError(
@@ -157,6 +165,11 @@ class Replica:
                     "does not average its gradient. Start it trainable with a learning rate of 0, "
                     "or train in two runs."
                 )
+
+    def _accepts(self, groups: list[dict[str, Any]]) -> bool:
+        # A trainer has frozen what no optimizer held, and could not resume with other groups.
+        stepped = {parameter for group in groups for parameter in group["params"]}
+        return not self.strategy.in_trainer and stepped <= set(self.parameters)
 
     def refuse_while_whole(self) -> None:
         if self.shown_whole:
@@ -185,7 +198,7 @@ class Replica:
             return
         self.refuse_while_whole()
         self.check_reduced()
-        self.refuse_late_unfreezing()
+        self.refuse_late_changes()
         unreduced = not self._armed and type(self) is not Replica
         if unreduced and any(parameter.grad is not None for parameter in self.parameters):
             raise StrategyError(
@@ -193,9 +206,9 @@ class Replica:
                 "from calling the model itself. Call strategy.backward(loss), not loss.backward()."
             )
         self.strategy.on_manual_step(self)
-        self._step_by_hand(optimizer)
+        self._step_by_hand(args[1] if len(args) > 1 else kwargs.get("closure"))
 
-    def _step_by_hand(self, optimizer: Optimizer) -> None:
+    def _step_by_hand(self, closure: Any) -> None:
         """The user called `optimizer.step()`, which runs next."""
 
     def _intercept_zero_grad(self, owner: Any) -> None:

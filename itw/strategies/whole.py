@@ -17,8 +17,18 @@ if TYPE_CHECKING:
     from itw.strategies.replica import Replica
 
 _WAY = "inside `with strategy.whole_weights(model):`, which every worker must enter"
-# What torch says on meeting one of FSDP's shards, or one of ZeRO 3's empty parameters.
-_MET_A_SHARD = re.compile(r"mixed torch\.Tensor and DTensor|tensor [ab] \(0\)|gradient .*\[0\]")
+# By what torch says on meeting one of FSDP's shards, or a parameter that an engine has emptied.
+_CAUSES = {
+    r"mixed torch\.Tensor and DTensor|tensor [ab] \(0\)|gradient .*\[0\]|mat2 must be a matrix": (
+        "Outside the model's own forward pass, this strategy leaves only shards of the weights in "
+        f"it. Read or change them {_WAY}. A loss that reads them or a gradient, or a second "
+        "backward pass through one graph, needs ddp or zero_stage 2."
+    ),
+    "out of bounds for storage of size 0": (
+        "FSDP freed the weights after an earlier backward pass. Call strategy.backward(loss); if "
+        "the model has blocks, use ddp or zero_stage 2."
+    ),
+}
 
 
 def gather(strategy: TorchDistributedStrategy, shard: Tensor) -> Tensor:
@@ -58,12 +68,9 @@ def guard_state_dict(module: nn.Module, undo: contextlib.ExitStack) -> None:
 
 def explain(error: BaseException) -> None:
     """Add the likely cause to an error from torch."""
-    note = (
-        "Outside the forward pass, this strategy leaves only shards of the weights in the model. "
-        f"Read or change them {_WAY}. A loss that reads them needs ddp, or zero_stage 2."
-    )
-    if _MET_A_SHARD.search(str(error)) and note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+    for symptom, cause in _CAUSES.items():
+        if re.search(symptom, str(error)) and cause not in getattr(error, "__notes__", ()):
+            error.add_note(cause)
 
 
 def _pause(replica: Replica, undo: contextlib.ExitStack) -> None:

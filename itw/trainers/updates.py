@@ -83,7 +83,7 @@ class Update:
             cursor.weight_per_sample[name] = per_sample
             seed_torch(derive_seed(run.seed, "train", cursor.step, name, "optimizer"))
         for replica in replicas:
-            replica.refuse_late_unfreezing()
+            replica.refuse_late_changes()
             replica.step() if accepted and not phase.stepped_by_hand else replica.discard()
         stopwatch.lap("optimizer")
         run.phase, self.applied, self.skipped = None, True, self.skipped or not accepted

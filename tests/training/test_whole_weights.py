@@ -134,7 +134,7 @@ MISTAKES = {
         r"state_dict\(\) would lack most of 0\.weight.*whole_weights",
     ),
     "averaging": ({"callbacks": [EachStep(update_average)]}, "change them inside.*whole_weights"),
-    "a penalty": ({"kind": Penalised}, "A loss that reads them needs ddp"),
+    "a penalty": ({"kind": Penalised}, "A loss that reads them .* needs ddp"),
     "calling": (
         {"callbacks": inside(lambda trainer: trainer.model(UPDATES[0][0]), lambda model: model[2])},
         "cannot run.*inside whole_weights",
