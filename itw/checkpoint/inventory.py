@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from itw.errors import ConfigurationError
-from itw.strategies.pieces import original_of
+from itw.strategies.pieces import original_of, stepped_by
 
 
 class Inventory:
@@ -46,8 +46,7 @@ class Inventory:
         """For each optimizer and each of its groups, the tensors that it steps, by name."""
         names = self.parameter_names()
         for name, optimizer in self.optimizers.items():
-            held = (p for group in optimizer.param_groups for p in group["params"])
-            if any(original_of(parameter) not in names for parameter in held):
+            if any(original_of(parameter) not in names for parameter in stepped_by(optimizer)):
                 raise ConfigurationError(
                     f"{name} holds a tensor that belongs to none of the trainer's modules. Put it "
                     "in an nn.Module, and assign that module to the trainer."

@@ -15,6 +15,7 @@ from itw.errors import (
     WorkerMismatchError,
 )
 from itw.strategies.collectives import Collectives
+from itw.strategies.pieces import stepped_by
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adadelta, optim.RMSprop, optim.Adagrad),
@@ -72,7 +73,7 @@ def require_own_parameters(module: nn.Module, optimizers: Iterable[optim.Optimiz
     for optimizer in optimizers:
         if not isinstance(optimizer, optim.Optimizer):
             raise StrategyError(f"A {type(optimizer).__name__} is not a torch optimizer.")
-        if any(p not in own for group in optimizer.param_groups for p in group["params"]):
+        if not stepped_by(optimizer) <= own:
             raise StrategyError(
                 f"The {type(optimizer).__name__} holds tensors that are not parameters of the "
                 "model. Pass every module that it trains, as a list; and after a sharded run, "

@@ -177,7 +177,7 @@ class Stages1And2(Stage0):
         place = mapping.hp_fragment_address
         return buffer, int(place.start), int(mapping.lp_fragment_address.start), int(place.numel)
 
-    def _accepts(self, groups: list[dict[str, Any]]) -> bool:
+    def _accepts_new_groups(self) -> bool:
         return False  # The optimizer works on slices, which a new group would not hold.
 
     def begin_backward(self) -> None:

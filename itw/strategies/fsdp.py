@@ -20,7 +20,7 @@ from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
 from itw.strategies.fsdp_edits import Gathered, keep_edits, pin_parameters
 from itw.strategies.fsdp_hooks import GradientHooks
 from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
-from itw.strategies.pieces import mark_shard, rebind
+from itw.strategies.pieces import mark_shard, rebind, stepped_by
 from itw.strategies.replica import Replica
 from itw.strategies.watched import WatchedReplica
 
@@ -100,7 +100,7 @@ class _ShardedReplica(WatchedReplica):
     def _before_any_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """Also for an optimizer that `distributed` was not given."""
         if optimizer not in self._steps_shards:
-            stepped = {p for group in optimizer.param_groups for p in group["params"]}
+            stepped = stepped_by(optimizer)
             if not stepped.isdisjoint(self.originals):
                 raise StrategyError(
                     "This optimizer was built before FSDP replaced the parameters, so it trains "
@@ -203,7 +203,7 @@ class _ShardedReplica(WatchedReplica):
 
     def _arm(self, result: Any) -> Any:
         self._is_open = True
-        keep_edits(list(self._gathered.values()))
+        keep_edits(self._gathered.values())
         self._holder(lambda: tensors_in(result))
         return super()._arm(result)
 
@@ -221,7 +221,7 @@ class _ShardedReplica(WatchedReplica):
     def settle(self) -> None:
         super().settle()
         self._is_open = False
-        keep_edits(list(self._gathered.values()))
+        keep_edits(self._gathered.values())
         for unit in self._units:
             unit.reshard()
         for name, parameter, was in zip(self.names, self.parameters, self._storages, strict=True):

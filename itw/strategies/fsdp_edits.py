@@ -5,14 +5,14 @@ A forward pass, such as a max-norm layer's, changes gathered copies, which FSDP 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import MethodType
 
 import torch
 from torch import Tensor, nn
 
 from itw.errors import UnsupportedError
-from itw.strategies.pieces import piece_of
+from itw.strategies.pieces import cut, piece_of
 
 
 class Gathered:
@@ -23,9 +23,9 @@ class Gathered:
         self.whole: Tensor = getattr(owner, name)
         self._buffer = self.whole.data
         piece = piece_of(shard)
-        assert piece.start is not None
+        assert piece.start is not None and self._buffer.is_contiguous()
         self.shard = piece.tensor.data
-        self.own_part = self._buffer.view(-1)[piece.start : piece.start + self.shard.numel()]
+        self.own_part = cut(piece, self._buffer)
 
     @property
     def is_in_memory(self) -> bool:
@@ -39,7 +39,7 @@ class Gathered:
             self.whole.data = self._buffer
 
 
-def keep_edits(copies: Sequence[Gathered]) -> None:
+def keep_edits(copies: Iterable[Gathered]) -> None:
     """Copy back always: an edit through `.data` leaves no trace, and comparing costs more."""
     present = [copy for copy in copies if copy.is_in_memory]
     for copy in present:

@@ -66,10 +66,19 @@ def follows_parameter(key: str, value: Any, shape: torch.Size) -> bool:
     return isinstance(value, Tensor) and value.shape == shape and key not in _COUNTERS
 
 
+def cut(piece: Piece, whole: Tensor) -> Tensor:
+    """The elements of `whole` that `piece` stands for: a view, if `whole` is contiguous."""
+    if piece.start is None:
+        return whole
+    return whole.reshape(-1)[piece.start : piece.start + piece.tensor.numel()]
+
+
 def fill(piece: Piece, whole: Tensor) -> None:
-    if piece.start is not None:
-        whole = whole.reshape(-1)[piece.start : piece.start + piece.tensor.numel()]
-    piece.tensor.copy_(whole)
+    piece.tensor.copy_(cut(piece, whole))
+
+
+def stepped_by(*optimizers: Optimizer) -> set[Tensor]:
+    return {p for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
 def rebind(optimizer: Optimizer, handles: Mapping[Tensor, Tensor]) -> None:

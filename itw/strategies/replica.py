@@ -14,7 +14,7 @@ from itw.data.batches import tensors_in
 from itw.errors import StrategyError, UnsupportedError
 from itw.strategies import whole
 from itw.strategies.modules import callable_parts
-from itw.strategies.pieces import piece_of
+from itw.strategies.pieces import piece_of, stepped_by
 
 if TYPE_CHECKING:
     from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
@@ -43,7 +43,7 @@ class Replica:
             at for at, parameter in enumerate(self.originals) if parameter.requires_grad
         ]
         self._frozen = sorted(set(range(len(self.names))) - set(self.trained))
-        self._group_count = sum(len(optimizer.param_groups) for optimizer in optimizers)
+        self._group_count = _count_groups(optimizers)
         self.undo = contextlib.ExitStack()
         self.shown_whole = self._armed = self._stepping = False
 
@@ -151,13 +151,13 @@ class Replica:
                 original.data = wholes[at]
 
     def refuse_late_changes(self) -> None:
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        if len(groups) != self._group_count and not self._accepts(groups):
+        count = _count_groups(self.optimizers)
+        if count != self._group_count and not self._accepts_new_groups():
             raise UnsupportedError(
                 "An optimizer's parameter groups changed after the model was distributed. Give it "
                 "every group from the start, with a learning rate of 0 until the group is wanted."
             )
-        self._group_count = len(groups)
+        self._group_count = count
         for at in self._frozen:
             if self.parameters[at].requires_grad and type(self) is not Replica:
                 raise UnsupportedError(
@@ -166,10 +166,9 @@ class Replica:
                     "or train in two runs."
                 )
 
-    def _accepts(self, groups: list[dict[str, Any]]) -> bool:
+    def _accepts_new_groups(self) -> bool:
         # A trainer has frozen what no optimizer held, and could not resume with other groups.
-        stepped = {parameter for group in groups for parameter in group["params"]}
-        return not self.strategy.in_trainer and stepped <= set(self.parameters)
+        return not self.strategy.in_trainer and stepped_by(*self.optimizers) <= set(self.parameters)
 
     def refuse_while_whole(self) -> None:
         if self.shown_whole:
@@ -224,6 +223,10 @@ class Replica:
 
     def _zeroed_by_hand(self) -> None:
         """The user called `zero_grad()`, which runs next."""
+
+
+def _count_groups(optimizers: list[Optimizer]) -> int:
+    return sum(len(optimizer.param_groups) for optimizer in optimizers)
 
 
 def unused_parameters_error(names: list[str], rank: int) -> UnsupportedError:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from itw.checkpoint.inventory import Inventory
 from itw.errors import ConfigurationError
 from itw.optim.optimizers import refuse_closures
 from itw.strategies import checks
+from itw.strategies.pieces import stepped_by
 from itw.trainers.features import apply_features
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def before_wrap(run: Run, module: nn.Module, optimizers: list[Optimizer]) -> Non
     """Called by the strategy, also when the user's own code distributes a module."""
     for optimizer in optimizers:
         refuse_closures(type(optimizer))
-    stepped = {p for optimizer in optimizers for p in _parameters(optimizer)}
+    stepped = stepped_by(*optimizers)
     for parameter in module.parameters() if optimizers else ():
         if parameter.requires_grad and parameter not in stepped:
             # Its gradient would be computed, averaged and clipped along, for nothing.
@@ -37,14 +38,14 @@ def distribute(run: Run, inventory: Inventory) -> None:
     wrapped = [optimizer for replica in strategy.replicas for optimizer in replica.optimizers]
     modules = {n: m for n, m in inventory.outermost().items() if not strategy.replica_of(m)}
     optimizers = {n: o for n, o in inventory.optimizers.items() if o not in wrapped}
-    holdings = {name: set(module.parameters()) for name, module in modules.items()}
+    holdings: dict[str, set[Tensor]] = {n: set(m.parameters()) for n, m in modules.items()}
     for name, optimizer in optimizers.items():
-        if not set(_parameters(optimizer)) <= set().union(*holdings.values()):
+        if not stepped_by(optimizer) <= set().union(*holdings.values()):
             raise ConfigurationError(
                 f"{name} trains a module that was distributed without it. Pass it to "
                 "strategy.distributed() too, or leave that call to the trainer."
             )
-    holdings |= {name: set(_parameters(optimizer)) for name, optimizer in optimizers.items()}
+    holdings |= {name: stepped_by(optimizer) for name, optimizer in optimizers.items()}
     for names in _connected(holdings):
         members = {name: modules[name] for name in names if name in modules}
         if steppers := [optimizers[name] for name in names if name in optimizers]:
@@ -66,11 +67,7 @@ def _as_one(members: dict[str, nn.Module]) -> nn.Module:
     return together
 
 
-def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _connected(holdings: dict[str, set[nn.Parameter]]) -> list[list[str]]:
+def _connected(holdings: dict[str, set[Tensor]]) -> list[list[str]]:
     """Group the names whose sets overlap, keeping their order."""
     groups: list[list[str]] = []
     for name, held in holdings.items():

@@ -25,12 +25,16 @@ def clamp(module, how):
         EDITS[how](weight)
 
 
-class Clamp(itw.Callback):
-    def __init__(self, how):
-        self.how = how
+class EachStep(itw.Callback):
+    def __init__(self, action):
+        self.action = action
 
     def on_step_end(self, trainer):
-        clamp(trainer.model, self.how)
+        self.action(trainer)
+
+
+def clamper(how):
+    return EachStep(lambda trainer: clamp(trainer.model, how))
 
 
 class Clamping(nn.Linear):
@@ -63,7 +67,7 @@ def clamped_after_each_update(how):
 @on(STRATEGIES)
 @pytest.mark.parametrize("how", EDITS)
 def test_a_change_between_updates(job, how):
-    for result in job.run(lambda strategy: outcome(p.trainer(strategy, callbacks=[Clamp(how)]))):
+    for result in job.run(lambda strategy: outcome(p.trainer(strategy, callbacks=[clamper(how)]))):
         if job.label.startswith("zero3"):
             assert "0.weight was changed in place" in result
         elif (job.label, how) == ("fsdp", "by assignment"):
@@ -108,7 +112,7 @@ def test_a_change_reaches_an_optimizer_with_its_own_copy(job, how):
     def work(strategy):
         # As on a GPU, where the offloaded copy cannot share the weights' memory.
         with mock.patch("itw.strategies.deepspeed_zero._share", return_value=False):
-            return outcome(p.trainer(strategy, callbacks=[Clamp(how)]))
+            return outcome(p.trainer(strategy, callbacks=[clamper(how)]))
 
     for result in job.run(work):
         p.assert_same(result, clamped_after_each_update(how))

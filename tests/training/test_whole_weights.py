@@ -10,17 +10,15 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import itw
 from tests.support import problems as p
 from tests.support.pool import on
-from tests.training.test_weight_edits import EDITS, UPDATES, clamp, clamped_after_each_update
+from tests.training.test_weight_edits import (
+    EDITS,
+    UPDATES,
+    EachStep,
+    clamp,
+    clamped_after_each_update,
+)
 
 SHARDED = ["fsdp", "zero3", "zero3-offload"]
-
-
-class EachStep(itw.Callback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_step_end(self, trainer):
-        self.action(trainer)
 
 
 def inside(action, part=lambda model: model):
