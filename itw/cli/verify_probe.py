@@ -22,7 +22,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from itw.checkpoint.inventory import Inventory
 from itw.cli.trials import Trial
 from itw.data.batches import tensors_in
-from itw.strategies.pieces import Piece, piece_of
+from itw.strategies.pieces import Piece, cut, piece_of
 from itw.trainers.callbacks import Callback
 from itw.trainers.trainer import TorchTrainer
 
@@ -146,7 +146,7 @@ def _gaps(pieces: dict[str, Piece], file: Path) -> dict[str, float]:
             piece, whole = pieces[name], stored.get_tensor(name)
             if len(whole) == piece.shape.numel():
                 own = piece.tensor.reshape(-1).cpu()
-                gaps[name] = _largest(own, whole[piece.start or 0 :][: len(own)])
+                gaps[name] = _largest(own, cut(piece, whole))
     return gaps
 
 
