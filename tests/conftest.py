@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
 def pools():
     # The GPU tests start workers of their own; these compare with plain PyTorch on the CPU.
     env = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": 1}
-    started = {n: Pool(n, env=env) for n in (1, 2, 3)}
+    started = {n: Pool(n, env=env) for n in (1, 2, 3, 4)}
     yield started
     for pool in started.values():
         pool.close()

@@ -50,7 +50,7 @@ class ReplicaCheck(Hook):
         trained, untrained = self._replicated()
         sums = _checksums(trained | untrained)
         digest = int.from_bytes(hashlib.blake2b(repr(sums).encode(), digest_size=6).digest())
-        most, least = self._strategy.all_reduce(torch.tensor([digest, -digest]), "max").tolist()
+        most, least = self._strategy._reduced(torch.tensor([digest, -digest]), "max").tolist()
         if most != -least:
             self._look_closer(trained, sums)
         self._last_alike = self._state.step

@@ -140,7 +140,8 @@ class Collector:
         for group in () if isinstance(optimizer, LBFGS) else groups:
             for parameter, handle in group.items():
                 place, writer, entries = shard_of(handle), self._writer[parameter], {}
-                holds_first = place.start == 0 and place.tensor.numel() > 0
+                holds_first = place.start == 0 and place.tensor.numel() > 0 and not place.is_copy
+                holds_first &= place.columns is None or place.columns.start == 0
                 leads = holds_first or (place.start is None and writer == self._rank)
                 like: Tensor | None = handle
                 shape = handle.shape

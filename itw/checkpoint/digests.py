@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from itw.strategies.collectives import Collectives
-from itw.strategies.shards import Shard
+from itw.strategies.shards import Shard, as_stored
 
 _COLUMNS = 1024
 _ROW_BYTES = 4 * _COLUMNS
@@ -21,7 +21,7 @@ _ROWS_ON_CPU, _ROWS_ON_GPU = 64, 8192  # To stay in the cache; to launch few ker
 
 def whole_digests(peers: Collectives, shards: Mapping[str, Shard]) -> dict[str, str]:
     """Each whole tensor's digest. A collective if any is sharded, and all must then give it."""
-    sums = {key: digest(shard) for key, shard in shards.items()}
+    sums = {key: digest(shard) for key, shard in as_stored(peers, shards).items()}
     if sharded := sorted(key for key, shard in shards.items() if shard.start is not None):
         everyone = peers.allgather_obj([sums[key] for key in sharded])
         sums |= zip(sharded, map(sum, zip(*everyone, strict=True)), strict=True)

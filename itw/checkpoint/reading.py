@@ -166,6 +166,12 @@ class Checkpoint:
 
     def read_into(self, key: str, shard: Shard) -> None:
         """Fill a shard from whichever parts overlap it, however the writers had cut the tensor."""
+        if shard.columns:  # It is stored by rows.
+            rows, width = shard.span.rows, shard.shape[1]
+            block = torch.empty(len(rows), width, dtype=shard.tensor.dtype)
+            self.read_into(key, Shard(block, shard.shape, rows.start * width))
+            shard.tensor.copy_(block[:, shard.columns.start : shard.columns.stop].reshape(-1))
+            return
         target, first = shard.tensor, shard.start or 0
         if target.numel() and first + target.numel() > self.shape(key).numel():
             raise CheckpointError(

@@ -21,6 +21,7 @@ from itw.cluster import cores, outputs, rendezvous, workers
 from itw.cluster.devices import choose_device
 from itw.cluster.launcher import LOOPBACK, Launch, detect
 from itw.cluster.lockstep import Lockstep
+from itw.cluster.mesh import Group
 from itw.cluster.watchdog import Watchdog
 from itw.errors import LaunchError
 from itw.messages import notice
@@ -59,6 +60,7 @@ class Job:
         self.engine_calls = 0
         self._world: Any = None
         self._begun: dict[int, int] = {}
+        self._subgroups: dict[tuple[Any, str | None], Any] = {}
         self._keys = itertools.count()
         self._arrivals = 0
         self.watchdog = Watchdog(self.rank, [other.host for other in self.members], self._calls)
@@ -131,6 +133,18 @@ class Job:
         with environment({"GLOO_SOCKET_IFNAME": self.interface}):
             return dist.new_group(backend=backend, timeout=_NEVER)
 
+    def process_group(self, group: Group, *, on_cpu: bool = True) -> Any:
+        """torch's group for one of a mesh's. The first call for each is a collective of all."""
+        if group.size == self.world_size:
+            return self.control if on_cpu else dist.group.WORLD
+        key = group.partition, "gloo" if on_cpu or dist.get_backend() == "gloo" else None
+        if key not in self._subgroups:
+            with environment({"GLOO_SOCKET_IFNAME": self.interface}):
+                self._subgroups[key], _ = dist.new_subgroups_by_enumeration(
+                    list(map(list, group.partition)), _NEVER, key[1]
+                )
+        return self._subgroups[key]
+
     def everyone_arrives(self, seconds: float) -> bool:
         """Like a barrier, but returns False if some worker does not make the same call in time."""
         key = f"arrival{self._arrivals}"
@@ -161,9 +175,11 @@ class Job:
             if self._owns_group:
                 dist.destroy_process_group()
             else:
-                for group in filter(None, (self.control, self.lockstep.group)):
+                own = self.control, self.lockstep.group, *self._subgroups.values()
+                for group in filter(None, own):
                     dist.destroy_process_group(group)
         self._world = self.control = self.lockstep.group = None
+        self._subgroups = {}
 
     def _change_process(self) -> contextlib.ExitStack:
         changes = contextlib.ExitStack()
@@ -193,8 +209,10 @@ class Job:
     def _calls(self) -> int:
         """Collectives begun so far. A worker that waits for another has begun more than it."""
         groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+        # A group that the user has made may be one that only some workers use.
+        of_meshes = set(map(id, list(self._subgroups.values())))
         for group in groups:
-            if group.size() == self.world_size > 1:
+            if group.size() == self.world_size > 1 or id(group) in of_meshes:
                 # Kept by id, so that the total does not fall when a group is destroyed.
                 with contextlib.suppress(RuntimeError):
                     self._begun[id(group)] = group._get_sequence_number_for_group()

@@ -81,7 +81,7 @@ class IndexedSource(Source):
         self, updates: Iterable[_Planned], epoch: int | None
     ) -> Iterator[tuple[Share, list[Request]]]:
         recipe = self.recipe
-        rank, workers = recipe.peers.global_rank(), recipe.peers.global_world_size()
+        rank, workers = recipe.peers.worker_mesh.data_rank, recipe.peers.worker_mesh.data_size
         for order, spans, base in updates:
             micro_batches, requests = [], []
             for span, filler in plan.deal(spans, rank, workers):

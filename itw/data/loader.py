@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +16,12 @@ from torch.utils.data import (
     default_collate,
 )
 
+from itw.data.batches import fingerprint
 from itw.data.fetch import is_batch_function
 from itw.data.indexed import IndexedSource
 from itw.data.plan import Peers, Share, Sizes
 from itw.data.seeds import generators_kept, seed_all
-from itw.data.source import Recipe, Source
+from itw.data.source import Recipe, Source, require_shared
 from itw.data.streams import StreamSource
 from itw.errors import ConfigurationError, DataError, UnsupportedError
 
@@ -78,7 +80,7 @@ class ShardedLoader:
         _check(batch_size, shuffle, sampler, batch_sampler, options)
         options = {name: value for name, value in options.items() if name in _PROCESS_OPTIONS}
         options.update(num_workers=num_workers, pin_memory=pin_memory and torch.cuda.is_available())
-        sizes = Sizes(batch_size, batch_size * peers.global_world_size(), drop_last)
+        sizes = Sizes(batch_size, batch_size * peers.worker_mesh.data_size, drop_last)
         self.recipe = Recipe(
             dataset, peers, sizes, bool(shuffle), sampler, batch_sampler, collate_fn, options
         )
@@ -168,12 +170,23 @@ class ShardedLoader:
             An iterator of this worker's share of each update.
         """
         if most := self.recipe.most_batches:
-            return self._first_batches(most)
-        steps = self.source.steps()
-        return self.source.shares(epoch, position, steps and max(steps - done, 0))
+            shares = self._first_batches(most)
+        else:
+            steps = self.source.steps()
+            shares = self.source.shares(epoch, position, steps and max(steps - done, 0))
+        return self._compared(shares) if self.recipe.peers.worker_mesh.partners.size > 1 else shares
+
+    def _compared(self, shares: Iterator[Share]) -> Iterator[Share]:
+        """Parts of different samples would still give all of their workers one loss."""
+        for share in itertools.islice(shares, 1):
+            batches = [micro.batch for micro in share.micro_batches]
+            require_shared(self.recipe, self.recipe.peers.allgather_obj(fingerprint(batches)))
+            yield share
+        yield from shares
 
     def _first_batches(self, count: int) -> Iterator[Share]:
-        rank, workers = self.recipe.peers.global_rank(), self.recipe.peers.global_world_size()
+        mesh = self.recipe.peers.worker_mesh
+        rank, workers = mesh.data_rank, mesh.data_size
         for turn, share in enumerate(self.source.shares(None, 0, -(-count // workers))):
             share.micro_batches[0].filler |= turn * workers + rank >= count
             yield share
@@ -193,7 +206,7 @@ class ShardedLoader:
                     if micro.filler and not (torch.is_grad_enabled() or peers.shards_parameters):
                         continue
                     seed_all(recipe.seed, recipe.split, epoch, micro.position, "compute")
-                    scale = micro.size * peers.global_world_size() / share.samples
+                    scale = micro.size * peers.worker_mesh.data_size / share.samples
                     peers.runtime.weigh(0.0 if micro.filler else scale, filler=micro.filler)
                     try:
                         yield micro.batch

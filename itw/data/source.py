@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from itw.data.plan import Peers, Share, Sizes
-from itw.errors import DataError
+from itw.errors import DataError, WorkerMismatchError
 
 
 @dataclass
@@ -74,3 +74,15 @@ class Source(ABC):
 
         Left to the garbage collector, each would miss torch's signal to stop and cost a 5 s wait.
         """
+
+
+def require_shared(recipe: Recipe, marks: list[Any]) -> None:
+    """Raise unless workers that share micro-batches got equal ones. Each worker gave a mark."""
+    for first, *others in recipe.peers.worker_mesh.partners.partition:
+        for other in (rank for rank in others if marks[rank] != marks[first]):
+            raise WorkerMismatchError(
+                f"Workers {first} and {other} share each micro-batch, but got different "
+                f"{recipe.split} data. Data that shards itself must do so by "
+                "strategy.worker_mesh.data_rank and data_size, not by rank. Random numbers must "
+                "come from the global generators."
+            )

@@ -20,7 +20,7 @@ from itw.data.fetch import in_processes
 from itw.data.plan import MicroBatch, Share
 from itw.data.progress import as_progress
 from itw.data.seeds import seed_all
-from itw.data.source import Recipe, Source
+from itw.data.source import Recipe, Source, require_shared
 from itw.errors import CheckpointError, DataError, UnsupportedError
 from itw.messages import notice
 
@@ -150,9 +150,9 @@ class StreamSource(Source):
         }
 
     def load_states(self, states: list[Any]) -> None:
-        peers, saved = self.recipe.peers, states[0]
-        if len(states) == peers.global_world_size():
-            saved = states[peers.global_rank()]
+        mesh, saved = self.recipe.peers.worker_mesh, states[0]
+        if len(states) == mesh.data_size:
+            saved = states[mesh.data_rank]
             self._self_sharding = saved["self_sharding"]
         elif saved["self_sharding"] or self._self_sharding:
             part_way = any(not state["exhausted"] or state["state"] is not None for state in states)
@@ -187,7 +187,7 @@ class StreamSource(Source):
         recipe = self.recipe
         if not evaluating and hasattr(recipe.dataset, "set_epoch"):
             recipe.dataset.set_epoch(self._pass)
-        rank = recipe.peers.global_rank() if self._declared else 0
+        rank = recipe.peers.worker_mesh.data_rank if self._declared else 0
         key = recipe.seed, recipe.split, self._pass, rank
         stateful = self._stateful and not evaluating
         reader = _Reader(recipe.dataset, recipe.sizes, recipe.collate_fn or collate, key, stateful)
@@ -204,7 +204,7 @@ class StreamSource(Source):
         chunks: Iterator[_Chunk] = iter(() if self._exhausted else readers)
         if not evaluating:
             chunks = self._at_saved_place(chunks, restored=restored)
-        if recipe.peers.global_world_size() > 1 and self._spare is None:
+        if recipe.peers.worker_mesh.data_size > 1 and self._spare is None:
             chunks = self._compare_first(chunks)
         return chunks
 
@@ -253,16 +253,18 @@ class StreamSource(Source):
         peers, sizes = self.recipe.peers, self.recipe.sizes
         first, chunks = _first_with_samples(chunks)
         marks = peers.allgather_obj(fingerprint(first.batch) if first else None)
+        require_shared(self.recipe, marks)
+        groups = peers.worker_mesh.data_size
         if self._self_sharding is None and any(marks):
             self._self_sharding = len(set(marks)) > 1
             if self._self_sharding and peers.global_rank() == 0:
                 notice(
                     f"The {self.recipe.split} stream differs between workers: all of it is used."
                 )
-        if self._self_sharding and sizes.update % (sizes.batch * len(marks)):
+        if self._self_sharding and sizes.update % (sizes.batch * groups):
             raise UnsupportedError(
                 f"This stream shards itself, so global_batch_size ({sizes.update}) must be a "
-                f"multiple of batch_size ({sizes.batch}) times the workers ({len(marks)})."
+                f"multiple of batch_size ({sizes.batch}) times the workers ({groups})."
             )
         if any(marks):
             source = next(rank for rank, mark in enumerate(marks) if mark)
@@ -281,22 +283,22 @@ class StreamSource(Source):
         return None
 
     def _dealt_share(self, chunks: Iterator[_Chunk], start: int) -> Share | None:
-        peers, sizes = self.recipe.peers, self.recipe.sizes
+        mesh, sizes = self.recipe.peers.worker_mesh, self.recipe.sizes
         update, at = [], start
         while at - start < sizes.update and (chunk := self._next(chunks)):
             update.append((chunk, at))
             at += chunk.size
         if not update or (sizes.drop_last and at - start < sizes.update):
             return None
-        dealt = plan.deal(update, peers.global_rank(), peers.global_world_size())
+        dealt = plan.deal(update, mesh.data_rank, mesh.data_size)
         mine = [MicroBatch(c.batch, c.size, position, filler) for (c, position), filler in dealt]
         return Share(mine, at - start, at)
 
     def _own_share(self, chunks: Iterator[_Chunk], start: int) -> Share | None:
         peers, sizes = self.recipe.peers, self.recipe.sizes
-        rank, workers = peers.global_rank(), peers.global_world_size()
+        rank, workers = (mesh := peers.worker_mesh).data_rank, mesh.data_size
         taken = [self._next(chunks) for _ in range(-(-sizes.micro_batches // workers))]
-        counts = peers.allgather_obj([chunk.size for chunk in taken if chunk])
+        counts = mesh.of_leaders(peers.allgather_obj([chunk.size for chunk in taken if chunk]))
         samples, rounds = sum(map(sum, counts)), max(map(len, counts))
         if not samples or (sizes.drop_last and samples < sizes.update):
             return None

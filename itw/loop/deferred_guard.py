@@ -98,7 +98,7 @@ class DeferredGuard(Guard):
         norm = (zero + squared_norm(local)).sqrt() * correction
         losses = (torch.as_tensor(s.loss).double().sum() * s.weight for s in phase.counted())
         own_loss = sum(losses, zero)
-        parts = torch.stack([own_loss, norm / self.strategy.global_world_size()])
+        parts = torch.stack([own_loss, norm / self.strategy.worker_mesh.data_size])
         figures = phase.metrics if isinstance(phase.metrics, LateFigures) else None
         if figures is None:
             self._failed.masked_fill_(~norm.isfinite(), 1)
@@ -118,10 +118,11 @@ class DeferredGuard(Guard):
 
     def _own_parts(self) -> list[float]:
         """What this worker adds to the previous phase's weighted loss and norm."""
-        unread = self._unread
-        if unread is None or (unread.is_summed and not self.strategy.is_main_worker):
-            return [0.0, 0.0]
-        return unread.read()[1:]
+        unread, strategy = self._unread, self.strategy
+        speaks = unread and (
+            strategy.is_main_worker if unread.is_summed else strategy.worker_mesh.leads
+        )
+        return unread.read()[1:] if unread and speaks else [0.0, 0.0]
 
     def _conclude(self, loss: float, norm: float) -> None:
         unread, self._unread = self._unread, None

@@ -20,6 +20,7 @@ from itw.loop.models import Models
 from itw.loop.requests import Requests
 from itw.loop.state import TrainingState, was_evaluated
 from itw.strategies.collectives import Collectives
+from itw.strategies.partners import magnitude, require_alike
 
 # How often a long evaluation looks for a signal.
 _ROUNDS_BETWEEN_CHECKS = 16
@@ -78,7 +79,10 @@ class Evaluator:
             output, step = compute(batch), self.runner.current
             if step and not step.micro.filler:
                 kept = map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True))
-                found.append((step.micro.position, kept))
+                if self.peers.worker_mesh.partners.size > 1:
+                    require_alike(self.peers, "The size of the output", magnitude(kept))
+                if self.peers.worker_mesh.leads:
+                    found.append((step.micro.position, kept))
 
         self.run(loader, keep)
         return found

@@ -155,6 +155,8 @@ class Guard:
         """This worker's part of the squared norm. Of whole gradients, each takes every Nth."""
         if not any(replica.shards_gradients for replica in replicas):
             local = local[self.strategy.global_rank() :: self.strategy.global_world_size()]
+        elif self.strategy.worker_mesh.shard.size < self.strategy.global_world_size():
+            local = [each for replica in replicas for each in replica.counted(replica.gradients())]
         return float(squared_norm(local))
 
     def exchange(self, phase: Phase, *numbers: Terms) -> list[float]:
@@ -171,7 +173,10 @@ class Guard:
 
     def total(self, turns: int, numbers: Sequence[Terms]) -> list[float]:
         """A collective. The sums over all workers, of which each has `turns` micro-batches."""
-        return self.requests.exchange([sum(n) if isinstance(n, list) else n for n in numbers])
+        # Of the workers that share a micro-batch, one speaks for it.
+        counted = slice(None if self.strategy.worker_mesh.leads else 0)
+        own = [sum(n[counted]) if isinstance(n, list) else n for n in numbers]
+        return self.requests.exchange(own)
 
     def _buffers_changed(self) -> bool:
         return self.models.buffers.changed()

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from itw.data.batches import map_tensors
 from itw.errors import DataError
+from itw.messages import warn
+from itw.strategies import partners
 from itw.strategies.collectives import Collectives
+from itw.strategies.partners import magnitude
+from itw.strategies.subgroup import Subgroup
 
 
 def is_torchmetric(metric: Any) -> bool:
@@ -54,21 +58,38 @@ class MetricAccumulator:
             metric.update(pred, true)
 
     def gather_state(self) -> list[Any]:
-        """Every worker's state. A collective."""
-        everyone = self._peers.allgather_obj([self._own_state(), *self._inherited])
+        """The state of every data-parallel group. A collective."""
+        mesh, own = self._peers.worker_mesh, self._own_state()
+        if mesh.partners.size > 1:
+            self._compare_with_partners(own)
+        everyone = mesh.of_leaders(self._peers.allgather_obj([own, *self._inherited]))
         return [parts[0] for parts in everyone] + [p for parts in everyone for p in parts[1:]]
+
+    def _compare_with_partners(self, own: dict[str, Any]) -> None:
+        """Only the leader's figures count. They may rightly differ, as a duration does."""
+        peers, totals = self._peers, {name: magnitude(v) for name, v in own["sums"].items()}
+        totals |= {name: magnitude(state) for name, state in own["metrics"].items()}
+        everyones = Subgroup(peers.job, peers.worker_mesh.partners).objects(list(totals))
+        for name in everyones[0]:
+            total = totals.get(name, 0.0)
+            if name == "loss":
+                partners.require_alike(peers, "The evaluation's summed loss", total)
+            elif (
+                problem := partners.unlike(peers, f"The sum of {name}", total)
+            ) and peers.is_main_worker:
+                warn(f"{problem} The first worker's is reported.")
 
     def _own_state(self) -> dict[str, Any]:
         metrics = {name: [_state(m) for m in inside(top)] for name, top in self._metrics.items()}
         return map_tensors({"sums": self._sums, "metrics": metrics}, lambda t: t.cpu().clone())
 
     def load_state(self, parts: list[Any]) -> None:
-        """Continue from saved parts: each worker its own, and the main one those left over."""
-        peers = self._peers
-        if peers.is_main_worker:
-            self._inherited = parts[peers.global_world_size() :]
-        if peers.global_rank() < len(parts):
-            own = parts[peers.global_rank()]
+        """Continue from saved parts: each group its own, and the main worker the rest."""
+        mesh = self._peers.worker_mesh
+        if self._peers.is_main_worker:
+            self._inherited = parts[mesh.data_size :]
+        if mesh.data_rank < len(parts):
+            own = parts[mesh.data_rank]
             self._sums = own["sums"]
             for name, top in self._metrics.items():
                 for metric, state in zip(inside(top), own["metrics"].get(name, ()), strict=False):

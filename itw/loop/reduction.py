@@ -14,7 +14,7 @@ class Reduction:
 
     def __init__(self, strategy: TorchDistributedStrategy, models: Models) -> None:
         self._strategy = strategy
-        self.divisor = strategy.global_world_size()
+        self.divisor = strategy.worker_mesh.data_size
         """What the sum of the gradients is divided by, and so the losses are multiplied by."""
 
     def start(self, phase: Phase) -> None:

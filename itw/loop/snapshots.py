@@ -22,7 +22,7 @@ from itw.loop.models import Models
 from itw.loop.state import TrainingState
 from itw.optim.scaling import LossScale
 from itw.strategies.base import TorchDistributedStrategy
-from itw.strategies.shards import shard_of
+from itw.strategies.shards import as_stored, shard_of
 
 
 class Freezing(Protocol):
@@ -69,7 +69,8 @@ class Snapshots:
             "cursor": asdict(self.state),
             "figures": self.metrics.gather_state(),
             "data": plan | {"samples": sample_count(loader), "updates": loader.length()},
-            "streams": stream and self.strategy.allgather_obj(stream),
+            "streams": stream
+            and self.strategy.worker_mesh.of_leaders(self.strategy.allgather_obj(stream)),
         }
 
     def contents(self, writers: int, notes: Any = None) -> Contents:
@@ -80,9 +81,13 @@ class Snapshots:
         if changes := self.freezing.saved():
             run["freezing"] = changes
         collector = Collector(self.inventory(), self.strategy.global_rank(), writers)
-        return collector.collect(
+        contents = collector.collect(
             run, self._first_settings, self._not_finite, self.evaluated.saved()
         )
+        stored = as_stored(self.strategy, contents.shards).items()
+        contents.shards = {k: s for k, s in stored if s.start is None or s.tensor.numel()}
+        contents.frozen = as_stored(self.strategy, contents.frozen)
+        return contents
 
     def restore(self, checkpoint: Checkpoint, *, weights_only: bool, anew: bool = False) -> None:
         """Modules, optimizers and other objects. Nothing is changed unless everything fits.

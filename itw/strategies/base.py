@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from itw.cluster.threads import patient_gloo
 from itw.data.loader import ShardedLoader
-from itw.errors import ConfigurationError, StrategyError
-from itw.strategies import checks, gradients
+from itw.errors import ConfigurationError, StrategyError, WorkerMismatchError
+from itw.strategies import checks, gradients, partners, split_samples
 from itw.strategies.core import StrategyCore, StrategyOptions
 from itw.strategies.modules import callable_parts
 from itw.strategies.moved import MovedToRuntime
@@ -69,7 +69,7 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
         """
         if self.is_initialized:
             return
-        self._job = self._device = None
+        self._job = self._device = self._worker_mesh = None
         with self.job.watchdog.reporting():
             wanted = "nccl" if self.device().type == "cuda" else "gloo"
             if self.options.backend not in (None, wanted):
@@ -81,9 +81,36 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
                 undo_on_error.push(self.resources)
                 self.resources.enter_context(self.job.in_use())
                 self.start_engine()
+                self._connect_mesh()
                 self.resources.enter_context(patient_gloo())
                 undo_on_error.pop_all()
         self.is_initialized = True
+
+    def _connect_mesh(self) -> None:
+        """Make its process groups now, while every worker is known to be here."""
+        if not (sizes := self._mesh_sizes()):
+            return
+        for rank, theirs in enumerate(everyones := self.allgather_obj(sizes)):
+            if theirs != everyones[0]:
+                raise WorkerMismatchError(
+                    f"Worker 0 has the layout {everyones[0]}, but worker {rank} has {theirs}. Give "
+                    "all of them the same strategy."
+                )
+        mesh = self.worker_mesh
+        for group in (mesh.tensor, mesh.sample, mesh.partners, mesh.data, mesh.holders):
+            for on_cpu in (True, False) if group.size > 1 else ():
+                self.job.process_group(group, on_cpu=on_cpu)
+        for option, group in (
+            ("tensor_parallel", mesh.tensor),
+            ("workers_per_sample", mesh.sample),
+        ):
+            if mesh.spans_nodes(group):
+                self.runtime.tell(
+                    f"The groups of {option} span nodes, so activations cross the network in every "
+                    "layer. They are faster inside a node."
+                )
+        if mesh.sample.size > 1:
+            self.resources.enter_context(split_samples.splitting(self))
 
     def start_engine(self) -> None:
         """Make the engine ready. `init` calls this, and an engine overrides it.
@@ -162,6 +189,10 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
             if flags and is_same and follow_own_loop(replica, flags, optimizers):
                 return model, optimizer, lr_scheduler
             raise StrategyError("This model is distributed already. Call distributed() once on it.")
+        if fixed := engine_options.keys() & self._mesh_options:
+            raise StrategyError(f"Set {min(fixed)} on the strategy, not in distributed().")
+        if self.worker_mesh.sample.size > 1:
+            split_samples.warn_of_local_statistics(self, module)
         if self.runtime.in_trainer:
             optimizers = list(map(for_engine, optimizers))
         self.runtime.before_wrap(module, optimizers)
@@ -174,7 +205,11 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
         )
         if not self.runtime.in_trainer:
             self.runtime.flags[replica] = Flags([module])
+            self._check_models()
         return model, optimizer, lr_scheduler
+
+    def _check_models(self) -> None:
+        """Every model has been distributed. An engine raises here if an option fitted none."""
 
     def _shard_frozen(self, module: nn.Module) -> None:
         """For a model that a trainer only calls, such as a teacher."""
@@ -309,6 +344,7 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
         Raises:
             StrategyError: The loss is not one number that requires a gradient.
             UnsupportedError: The loss leaves parameters out without `find_unused_parameters`.
+            WorkerMismatchError: Workers that share a micro-batch have different losses.
         """
         if replicas is None:
             # With several models, their forward passes have said which of them take part.
@@ -319,6 +355,8 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
                 f"{tuple(loss.shape)} and requires_grad={loss.requires_grad}. Return its mean, "
                 "and do not detach it."
             )
+        if not self.is_filler:
+            partners.require_alike(self, "The loss", loss)
         scaled = loss if self.runtime.scale == 1 else loss * self.runtime.scale
         for replica in replicas:
             scaled = replica.arm(scaled)
@@ -365,7 +403,7 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
         if (replica := self.runtime.replica_of(model)) is None:
             raise StrategyError("Call distributed() on the model before clipping its gradients.")
         local = replica.gradients()
-        square = gradients.squared_norm(local).cpu()
+        square = gradients.squared_norm(replica.counted(local)).cpu()
         norm = (self.sum_in_place(square) if replica.shards_gradients else square).sqrt().item()
         gradients.scale(local, gradients.clip_factor(norm, max_norm))
         return norm

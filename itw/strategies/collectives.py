@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from itw.cluster.job import Job
+from itw.cluster.mesh import Group, Mesh
 from itw.errors import ConfigurationError, WorkerError, WorkerMismatchError, unknown_name
 from itw.strategies.gradients import without_nan
 from itw.strategies.transport import OPERATIONS, GroupTransport, Transport
@@ -25,6 +26,9 @@ class Collectives(ABC):
 
     The calls that exchange something are collectives: every worker must make each of them, in the
     same order. With one worker they return at once.
+
+    Where several workers share each micro-batch, `gather`, `all_gather` and `all_reduce` take one
+    tensor from each data-parallel group, so that a sample counts once. The rest span all workers.
     """
 
     is_filler = False
@@ -33,6 +37,10 @@ class Collectives(ABC):
     @property
     @abstractmethod
     def job(self) -> Job: ...
+
+    @property
+    @abstractmethod
+    def worker_mesh(self) -> Mesh: ...
 
     @abstractmethod
     def device(self) -> torch.device: ...
@@ -136,7 +144,7 @@ class Collectives(ABC):
         """
         own = tensor.detach()[:0] if self.is_filler and tensor.ndim else tensor.detach()
         tensors = self.gather_obj(own.to("cpu", copy=True), dst_rank)
-        return tensors and [other.to(tensor.device) for other in tensors]
+        return tensors and [tensors[rank].to(tensor.device) for rank in self.worker_mesh.data.ranks]
 
     def all_reduce(self, tensor: Any, op: str = "sum", *, differentiable: bool = False) -> Tensor:
         """Combine the workers' tensors element by element.
@@ -156,12 +164,12 @@ class Collectives(ABC):
         if op not in OPERATIONS:
             raise unknown_name("reduction", op, OPERATIONS)
         if not differentiable:
-            result = self._reduced(torch.as_tensor(tensor), op)
+            result = self._reduced(torch.as_tensor(tensor), op, self.worker_mesh.data)
         elif op in ("sum", "mean"):
             result = _Sum.apply(tensor, self)
         else:
             raise ConfigurationError(f"Only sum and mean are differentiable, not {op}.")
-        return result / self.job.world_size if op == "mean" else result
+        return result / self.worker_mesh.data_size if op == "mean" else result
 
     def all_gather(self, tensor: Tensor, differentiable: bool = False) -> Tensor:
         """Join the workers' tensors along the first dimension.
@@ -179,12 +187,12 @@ class Collectives(ABC):
             WorkerMismatchError: The size of a row differs between workers.
         """
         rows = torch.atleast_1d(tensor if differentiable else tensor.detach())
-        if not self.is_distributed:
+        if (group := self.worker_mesh.data).size == 1:
             return rows.clone()
         rows = rows[:0] if self.is_filler else rows
         shapes = torch.zeros(self.job.world_size, 2, dtype=torch.int64)
         shapes[self.job.rank] = torch.tensor([len(rows), rows.shape[1:].numel()])
-        counts, widths = self.sum_in_place(shapes).T.tolist()
+        counts, widths = self.sum_in_place(shapes)[list(group.ranks)].T.tolist()
         if len(set(widths)) > 1:
             raise WorkerMismatchError(
                 f"all_gather got rows of {widths} elements from the workers. Only the first "
@@ -259,24 +267,28 @@ class Collectives(ABC):
                 raise
             self.broadcast_obj("")
 
-    def _reduced(self, tensor: Tensor, op: str = "sum") -> Tensor:
+    def _reduced(self, tensor: Tensor, op: str = "sum", group: Group | None = None) -> Tensor:
+        """Over a group of the mesh, or else over all workers. So are the two below."""
         own = tensor.detach().clone(memory_format=torch.contiguous_format)
-        if not self.is_distributed:
+        if (group.size if group else self.job.world_size) == 1:
             return own
-        wire, transport = self._route(own)
+        wire, transport = self._route(own, group)
         return transport.reduce(wire, op).to(tensor.device)
 
-    def _gathered(self, rows: Tensor, counts: list[int]) -> Tensor:
+    def _gathered(self, rows: Tensor, counts: list[int], group: Group | None = None) -> Tensor:
         padded = rows.new_zeros(max(counts), *rows.shape[1:])
         padded[: len(rows)] = rows
-        wire, transport = self._route(padded)
+        wire, transport = self._route(padded, group)
         if not wire.numel():
             return rows.new_zeros(sum(counts), *rows.shape[1:])
         parts = transport.gather(_as_bytes(wire)).view(wire.dtype).view(len(counts), *wire.shape)
         return torch.cat([part[:n] for part, n in zip(parts, counts, strict=True)]).to(rows.device)
 
-    def _route(self, tensor: Tensor) -> tuple[Tensor, Transport]:
+    def _route(self, tensor: Tensor, group: Group | None = None) -> tuple[Tensor, Transport]:
         control = self._control()
+        if group and group.size < self.job.world_size:
+            carrier = self.job.process_group(group, on_cpu=tensor.is_cpu)
+            return tensor.contiguous(), GroupTransport(carrier)
         if tensor.device.type in ACCELERATORS and (transport := self._device_transport()):
             return tensor.contiguous(), transport
         return tensor.cpu().contiguous(), GroupTransport(control)
@@ -304,7 +316,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, peers: Collectives) -> Tensor:
         ctx.peers = peers
-        return peers._reduced(tensor)
+        return peers._reduced(tensor, group=peers.worker_mesh.data)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -315,8 +327,9 @@ class _Sum(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, peers: Collectives, counts: list[int]) -> Tensor:
-        ctx.peers, ctx.start, ctx.count = peers, sum(counts[: peers.global_rank()]), len(rows)
-        return peers._gathered(rows, counts)
+        group = peers.worker_mesh.data
+        ctx.peers, ctx.start, ctx.count = peers, sum(counts[: group.index]), len(rows)
+        return peers._gathered(rows, counts, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,10 +26,10 @@ def resolve_conjugates(parameters: Iterable[Tensor], undo: contextlib.ExitStack)
             )
 
 
-def own_part_of_mean(gradient: Tensor, each: int) -> Tensor:
-    """A collective. The workers' mean, cut into runs of `each` elements: this worker's, padded."""
-    workers, flat = dist.get_world_size(), gradient.detach().to_dense().reshape(-1)
+def own_part_of_mean(gradient: Tensor, each: int, group: Any = None) -> Tensor:
+    """A collective. The group's mean, cut into runs of `each` elements: this worker's, padded."""
+    workers, flat = dist.get_world_size(group), gradient.detach().to_dense().reshape(-1)
     padded = functional.pad(flat / workers, (0, each * workers - len(flat)))
     part = padded.new_empty(each)
-    _compat.reduce_scatter(as_real(part).view(-1), as_real(padded).view(-1))
+    _compat.reduce_scatter(as_real(part).view(-1), as_real(padded).view(-1), group=group)
     return part

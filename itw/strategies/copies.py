@@ -45,6 +45,8 @@ class CopyChecksums:
 
     def __init__(self, peers: Collectives, names: list[str]) -> None:
         self._peers, self._names = peers, names
+        self.split: list[int] = []
+        """The parameters of which a worker gathers only its own piece."""
         self._latest: dict[Members, Tensor] = {}
         self._totals: dict[Members, Tensor] = {}
         self._edits: dict[Members, int] = {}
@@ -88,9 +90,13 @@ class CopyChecksums:
         own[-1] = self._affordable_stride()
         for members, sums in totals.items():
             own[list(members)] = sums.to("cpu", torch.int64)
-        highest, inverse = self._peers.all_reduce(torch.stack([own, ~own]), "max")
-        self._stride = int(~inverse[-1])  # The lowest.
-        if differing := (highest != ~inverse)[:-1].nonzero().flatten().tolist():
+        pieces = self._peers.worker_mesh.tensor
+        bounds = torch.stack([own, ~own]).repeat(pieces.size, 1, 1)
+        for other in set(range(pieces.size)) - {pieces.index}:
+            bounds[other][:, self.split] = torch.iinfo(torch.int64).min
+        highest, inverse = self._peers._reduced(bounds, "max").unbind(1)
+        self._stride = int(~inverse[0, -1])  # The lowest.
+        if differing := (highest != ~inverse).any(0)[:-1].nonzero().flatten().tolist():
             self._report(self._names[differing[0]], since)
 
     def _affordable_stride(self) -> int:

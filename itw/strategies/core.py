@@ -1,16 +1,37 @@
 """A strategy's options and identity: the part of it that replicas and the runtime use."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import BeforeValidator
 
 from itw.cluster.job import Job, join
+from itw.cluster.mesh import Mesh
 from itw.config.settings import Positive, Settings
 from itw.config.training import Precision
 from itw.errors import ConfigurationError
 from itw.strategies.collectives import Collectives
 from itw.strategies.loop_state import LoopState
+
+
+def _number_or_node(value: Any) -> Any:
+    if (text := str(value).strip().lower()) not in ("node", "none") and not (
+        text.isdigit() and int(text)
+    ):
+        raise ValueError("Input should be a number of workers, or node")
+    return text if isinstance(value, str) else value
+
+
+ShardSize = Annotated[int | Literal["node"] | None, BeforeValidator(_number_or_node)]
+
+LAYOUT_OPTIONS = {
+    "shard_size": "fsdp, and deepspeed with zero_stage 3",
+    "tensor_parallel": "fsdp",
+    "tensor_plan": "fsdp",
+    "workers_per_sample": "ddp, accelerate and fsdp",
+}
+"""The options that lay a model out over the workers, and the strategies that take each."""
 
 
 class StrategyOptions(Settings):
@@ -33,6 +54,14 @@ class StrategyOptions(Settings):
     reduce_precision: Precision = "fp32"
     backend: Literal["nccl", "gloo"] | None = None
 
+    @classmethod
+    def _known_as(cls, key: str) -> str:
+        if key.lower() in LAYOUT_OPTIONS and key.lower() not in cls.model_fields:
+            raise ConfigurationError(
+                f"This strategy has no {key}. These have it: {LAYOUT_OPTIONS[key.lower()]}."
+            )
+        return super()._known_as(key)
+
 
 class StrategyCore(Collectives):
     """A strategy without its models. `TorchDistributedStrategy` adds the rest."""
@@ -49,6 +78,8 @@ class StrategyCore(Collectives):
     """Whether the engine must see the optimizer when the model is wrapped."""
     refusals: Mapping[str, str] = {}
     """Trainer settings that this engine cannot honour, each with the reason."""
+    _mesh_options: ClassVar[tuple[str, ...]] = ()
+    """Those of its options that shape the mesh."""
 
     runtime: LoopState
 
@@ -57,6 +88,7 @@ class StrategyCore(Collectives):
         self.options: Any = self._chosen
         """The options in force, with those that a trainer filled in."""
         self._job: Job | None = None
+        self._worker_mesh: Mesh | None = None
         self._device: torch.device | None = None
 
     @property
@@ -65,6 +97,21 @@ class StrategyCore(Collectives):
         if self._job is None:
             self._job = join(self.options.device)
         return self._job
+
+    @property
+    def worker_mesh(self) -> Mesh:
+        """Which workers share data, shards, layers and samples.
+
+        Its `data_rank` and `data_size` take the place of the rank and the world size wherever data
+        is dealt out.
+        """
+        if self._worker_mesh is None:
+            hosts = [member.host for member in self.job.members]
+            self._worker_mesh = Mesh(self.job.rank, hosts, **self._mesh_sizes())
+        return self._worker_mesh
+
+    def _mesh_sizes(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options if name in self._mesh_options}
 
     def device(self) -> torch.device:
         """Return the device that this worker computes on."""

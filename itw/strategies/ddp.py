@@ -9,7 +9,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from itw.config.settings import Positive
+from itw.config.settings import Positive, Size
 from itw.data.batches import map_tensors, tensors_in
 from itw.errors import StrategyError, UnsupportedError
 from itw.messages import notice
@@ -25,6 +25,7 @@ class DDPOptions(StrategyOptions):
 
     bucket_cap_mb: Positive = 25
     gradient_as_bucket_view: bool = True
+    workers_per_sample: Size = 1
 
 
 class TorchDDPStrategy(TorchDistributedStrategy):
@@ -34,8 +35,9 @@ class TorchDDPStrategy(TorchDistributedStrategy):
 
     Args:
         backend: `"nccl"` or `"gloo"`. It follows the device, so it is only checked.
-        **options: Those of `TorchDistributedStrategy`, and DDP's own `bucket_cap_mb` (25) and
-            `gradient_as_bucket_view` (True).
+        **options: Those of `TorchDistributedStrategy`, DDP's own `bucket_cap_mb` (25) and
+            `gradient_as_bucket_view` (True), and `workers_per_sample` (1), the number of workers
+            that each compute a part of every sample through `itw.sample`.
 
     Raises:
         ConfigurationError: An option is unknown or has a wrong value.
@@ -43,6 +45,7 @@ class TorchDDPStrategy(TorchDistributedStrategy):
 
     name = "ddp"
     Options = DDPOptions
+    _mesh_options = ("workers_per_sample",)
 
     def start_engine(self) -> None:
         """Start the process group, if there are several workers."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from itw.strategies.collectives import Collectives
 from itw.strategies.replica import Replica
-from itw.strategies.shards import Shard, cut, fill, shard_of
+from itw.strategies.shards import Shard, fill, paste, shard_of
 
 
 class FlatCopies:
@@ -50,7 +50,7 @@ class FlatCopies:
             replica.take_gradients(partial(self._take_gradient, replica))
         for buffer in self._buffers if self._is_sharded else ():
             real = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-            real.copy_(self._peers.all_reduce(real))
+            real.copy_(self._peers._reduced(real))
 
     def write(self) -> None:
         """Make the main worker's copies the weights of every worker. This is a collective."""
@@ -72,5 +72,7 @@ class FlatCopies:
 
     def _contribute(self, shard: Shard, whole: Tensor) -> None:
         """Where the workers' buffers are summed, each element comes from one of them."""
-        if shard.start is not None or self._peers.is_main_worker or not self._is_sharded:
-            cut(shard, whole).copy_(shard.tensor.to_dense())
+        if shard.start is not None and not shard.is_copy:
+            paste(shard.span, shard.tensor, whole)
+        elif shard.start is None and (self._peers.is_main_worker or not self._is_sharded):
+            whole.copy_(shard.tensor.to_dense())

@@ -20,6 +20,8 @@ class LoopState:
         self._peers = peers
         self._leaf_hooks = LeafHooks()
         self.replicas: list[Any] = []
+        self.micro_batches = 0
+        """Rises whenever one begins or ends."""
         self.hand_back()
 
     def hand_back(self) -> None:
@@ -54,10 +56,12 @@ class LoopState:
         """Set what `backward` multiplies the current micro-batch's loss by.
 
         Args:
-            scale: The micro-batch's share of the update's samples, times the number of workers.
+            scale: The micro-batch's share of the update's samples, times the number of
+                data-parallel groups.
             filler: Whether the micro-batch only keeps this worker's collectives matched.
         """
         self.scale, self._peers.is_filler = scale, filler
+        self.micro_batches += 1
         self._leaf_hooks.close()
 
     def weigh_leaves(self, output: Any) -> None:

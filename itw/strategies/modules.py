@@ -67,20 +67,20 @@ def find_blocks(
         return list(dict.fromkeys(block for part in parts for block in _members(part, named)))
     found: dict[nn.Module, None] = {}
     for pattern in patterns:
-        matches = [
+        hits = [
             module
             for part in callable_parts(root)
             for name, module in part.named_modules()
             if name and not isinstance(module, _CONTAINERS)
-            if _class_name(module) == pattern or _matches(name, pattern)
+            if _class_name(module) == pattern or matches(name, pattern)
         ]
-        if strict and not matches:
+        if strict and not hits:
             classes = sorted({type(module).__name__ for module in root.modules()})
             raise ConfigurationError(
                 f"{pattern!r} matches no module. Give a module's name, such as 'layers.*', or "
                 f"one of these classes: {', '.join(classes)}."
             )
-        found |= dict.fromkeys(matches)
+        found |= dict.fromkeys(hits)
     return list(found)
 
 
@@ -170,7 +170,7 @@ def _has_parameters(module: nn.Module) -> bool:
     return any(True for _ in module.parameters())
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     # A star stays within one level, so that `layers.*` means the layers and not their insides.
     names, patterns = name.split("."), pattern.split(".")
     return len(names) == len(patterns) and all(map(fnmatch.fnmatchcase, names, patterns))

@@ -17,6 +17,7 @@ from itw.strategies.core import StrategyCore
 from itw.strategies.optimizer_calls import intercept
 from itw.strategies.shards import (
     Keeper,
+    assemble,
     cut_state,
     flags_in,
     follows_parameter,
@@ -138,10 +139,13 @@ def _gather(
         }
         rest = {key: value for key, value in state.items() if key not in parts}
         holds = strategy.is_main_worker if place.start is None else place.tensor.numel()
-        holders = list(filter(None, strategy.allgather_obj((parts, rest) if holds else None)))
-        parts, rest = holders[0] if holders else ({}, {})
+        sent = (parts, rest, place.span) if holds and not place.is_copy else None
+        holders = list(filter(None, strategy.allgather_obj(sent)))
+        parts, rest, _ = holders[0] if holders else ({}, {}, None)
+        spans = [span for *_, span in holders]
         if parts or rest:
             whole[number] = rest | {
-                key: torch.cat([its[key] for its, _ in holders]).view(place.shape) for key in parts
+                key: assemble(torch.cat([its[0][key] for its in holders]), place.shape, spans)
+                for key in parts
             }
     return whole

@@ -28,7 +28,7 @@ def refill(peers: StrategyCore, new: Shard, old: Shard) -> None:
     if old.start is None:
         fill(new, old.tensor)
         return
-    moved = (old.start, old.tensor.numel()) != (new.start, new.tensor.numel())
+    moved = new.start is None or old.span != new.span
     if peers.sum_in_place(torch.tensor([int(moved)])):
         fill(new, join_shards(peers, old))
     else:

@@ -125,6 +125,8 @@ class Replica:
 
     def why_not_bitwise(self) -> str:
         """What keeps the gradients from being summed by an `OrderedSum`, with the fix."""
+        if self.strategy.worker_mesh.sample.size > 1:
+            return "workers_per_sample, since sums over a sample then depend on where it is cut."
         if self.shards_gradients:
             return (
                 "sharding, under which the optimizer's rounding depends on where a shard begins. "
@@ -144,6 +146,10 @@ class Replica:
                     gradient = parameter.grad = gradient.coalesce()
                 found.append(gradient._values() if gradient.is_sparse else gradient)
         return found
+
+    def counted(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Of what `gradients` gave, the shards that no other worker counts in the norm."""
+        return gradients
 
     def step(self) -> None:
         """Apply the gradients, then drop them."""

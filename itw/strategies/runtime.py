@@ -90,7 +90,7 @@ class Runtime(LoopState):
             UnsupportedError: The engine cannot honour one of them.
         """
         strategy = self._strategy
-        apply_engine_config(config, *self.engine_config, strategy.global_world_size())
+        apply_engine_config(config, *self.engine_config, strategy.worker_mesh.data_size)
         self.configure(config)
         self.half = HALF_TYPES.get(config.precision)
         for key, reason in strategy.refusals.items():

@@ -12,11 +12,33 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from itw.strategies.collectives import Collectives
+from itw.strategies.subgroup import Subgroup, part_sizes
 
 # State that torch's optimizers keep once per parameter, whatever the parameter's shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 # The whole tensors that one collective joins, unless a single one is larger.
 _BULK_BYTES = 1 << 25
+
+
+class Span(NamedTuple):
+    """A shard's place, without its values."""
+
+    start: int
+    length: int
+    columns: range | None = None
+
+    def of(self, whole: Tensor) -> Tensor:
+        """Those elements of `whole`: a view if it is contiguous, and flat unless of `columns`."""
+        if self.columns is None:
+            return whole.reshape(-1)[self.start : self.start + self.length]
+        return whole[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
+
+    @property
+    def rows(self) -> range:
+        assert self.columns
+        return range(
+            self.start // len(self.columns), (self.start + self.length) // len(self.columns)
+        )
 
 
 class Shard(NamedTuple):
@@ -26,6 +48,15 @@ class Shard(NamedTuple):
     shape: torch.Size
     start: int | None = None
     """None if the tensor is whole, and so the same on every worker."""
+    columns: range | None = None
+    """For a piece of a split layer: the run is whole rows of just these columns of a matrix."""
+    is_copy: bool = False
+    """Whether another worker holds the same run, and is the one to save it and to count it."""
+
+    @property
+    def span(self) -> Span:
+        """Where it lies in the whole."""
+        return Span(self.start or 0, self.tensor.numel(), self.columns)
 
 
 class _Mark(NamedTuple):
@@ -33,6 +64,8 @@ class _Mark(NamedTuple):
     shape: torch.Size
     start: int
     local: Callable[[Tensor], Tensor]
+    columns: range | None
+    is_copy: bool
 
 
 class Keeper(NamedTuple):
@@ -80,9 +113,11 @@ def mark_shard(
     shape: torch.Size,
     start: int,
     local: Callable[[Tensor], Tensor] = Tensor.detach,
+    columns: range | None = None,
+    is_copy: bool = False,
 ) -> None:
     """Record that `tensor` stands for part of `original`; `local` gives its elements."""
-    _marks[tensor] = _Mark(original, shape, start, local)
+    _marks[tensor] = _Mark(original, shape, start, local, columns, is_copy)
 
 
 def unmark_shard(tensor: Tensor) -> None:
@@ -105,7 +140,7 @@ def shard_of(tensor: Tensor, like: Tensor | None = None) -> Shard:
     mark = _marks.get(tensor if like is None else like)
     if mark is None:
         return Shard(tensor.detach(), tensor.shape)
-    return Shard(mark.local(tensor), mark.shape, mark.start)
+    return Shard(mark.local(tensor), mark.shape, mark.start, mark.columns, mark.is_copy)
 
 
 def follows_parameter(key: str, value: Any, shape: torch.Size) -> bool:
@@ -114,10 +149,19 @@ def follows_parameter(key: str, value: Any, shape: torch.Size) -> bool:
 
 
 def cut(shard: Shard, whole: Tensor) -> Tensor:
-    """The elements of `whole` that `shard` stands for: a view, if `whole` is contiguous."""
-    if shard.start is None:
-        return whole
-    return whole.reshape(-1)[shard.start : shard.start + shard.tensor.numel()]
+    """The elements of `whole` that `shard` stands for: a view, where they can be one."""
+    return whole if shard.start is None else shard.span.of(whole).reshape(-1)
+
+
+def paste(span: Span, values: Tensor, whole: Tensor) -> None:
+    """Copy a shard's values to their place in a contiguous whole."""
+    (target := span.of(whole)).copy_(values.view_as(target))
+
+
+def once_each(spans: Sequence[Span]) -> list[Span]:
+    """The workers' spans, with an empty one for each that an earlier worker holds too."""
+    firsts = {span: at for at, span in reversed(list(enumerate(spans)))}
+    return [span if firsts[span] == at else Span(0, 0) for at, span in enumerate(spans)]
 
 
 def fill(shard: Shard, whole: Tensor) -> None:
@@ -134,31 +178,82 @@ def join_all(peers: Collectives, shards: Sequence[Shard]) -> Iterator[Tensor]:
     """`join_shards` for many, with few collectives. Every worker must take all of the results."""
     if not shards:
         return
-    counts = torch.zeros(len(shards), peers.global_world_size(), dtype=torch.int64)
-    counts[:, peers.global_rank()] = torch.tensor([each.tensor.nbytes for each in shards])
-    sizes = peers.sum_in_place(counts).tolist()
-    first = held = 0
-    for at, by_worker in enumerate(sizes):
-        if held and held + sum(by_worker) > _BULK_BYTES:
-            yield from _join(peers, shards[first:at], sizes[first:at])
+    spans, first, held = _spans_of_holders(peers, shards), 0, 0
+    for at, shard in enumerate(shards):
+        size = shard.shape.numel() * shard.tensor.element_size()
+        if held and held + size > _BULK_BYTES:
+            yield from _join(peers, shards[first:at], spans[first:at])
             first, held = at, 0
-        held += sum(by_worker)
-    yield from _join(peers, shards[first:], sizes[first:])
+        held += size
+    yield from _join(peers, shards[first:], spans[first:])
 
 
-def _join(peers: Collectives, shards: Sequence[Shard], sizes: list[list[int]]) -> list[Tensor]:
-    """`sizes` has the bytes of each shard on each worker."""
-    own = [each.tensor.to(peers.device()).reshape(-1).view(torch.uint8) for each in shards]
-    columns = list(zip(*sizes, strict=True))
-    if not peers.is_distributed:
-        wholes = [each.clone() for each in own]
+def _spans_of_holders(peers: Collectives, shards: Sequence[Shard]) -> list[list[Span]]:
+    """For each shard, what each of the workers that hold a copy between them is to send."""
+    holders = peers.worker_mesh.holders
+    table = torch.zeros(len(shards), holders.size, 4, dtype=torch.int64)
+    places = ((*s.span[:2], s.columns or range(0)) for s in shards)
+    table[:, holders.index] = torch.tensor([(a, n, c.start, c.stop) for a, n, c in places])
+    return [
+        once_each(
+            [Span(start, length, range(*columns) or None) for start, length, *columns in rows]
+        )
+        for rows in peers._reduced(table, group=holders).tolist()
+    ]
+
+
+def _join(peers: Collectives, shards: Sequence[Shard], spans: list[list[Span]]) -> list[Tensor]:
+    holders, pairs = peers.worker_mesh.holders, list(zip(shards, spans, strict=True))
+    sizes = [[span.length * s.tensor.element_size() for span in its] for s, its in pairs]
+    flats = (
+        s.tensor.to(peers.device()).reshape(-1)[: its[holders.index].length] for s, its in pairs
+    )
+    own, by_worker = [flat.view(torch.uint8) for flat in flats], list(zip(*sizes, strict=True))
+    if holders.size == 1:
+        runs = [each.clone() for each in own]
     elif len(own) == 1:  # It may be too large for further copies.
-        wholes = [peers._gathered(own[0], sizes[0])]
+        runs = [peers._gathered(own[0], sizes[0], holders)]
     else:  # Not `all_gather`, to which a worker adds nothing during a filler micro-batch.
-        joined = peers._gathered(torch.cat(own), list(map(sum, columns)))
-        parts = joined.split([size for column in columns for size in column])
-        wholes = [torch.cat(parts[at :: len(own)]) for at in range(len(own))]
-    return [w.view(s.tensor.dtype).view(s.shape) for w, s in zip(wholes, shards, strict=True)]
+        joined = peers._gathered(torch.cat(own), list(map(sum, by_worker)), holders)
+        parts = joined.split([size for its in by_worker for size in its])
+        runs = [torch.cat(parts[at :: len(own)]) for at in range(len(own))]
+    typed = (run.view(shard.tensor.dtype) for run, shard in zip(runs, shards, strict=True))
+    return [assemble(run, s.shape, its) for run, (s, its) in zip(typed, pairs, strict=True)]
+
+
+def assemble(runs: Tensor, shape: torch.Size, spans: Sequence[Span]) -> Tensor:
+    """The whole tensor, from its shards' values end to end."""
+    starts = [span.start for span in spans if span.length]
+    if starts == sorted(starts) and not any(span.columns for span in spans):
+        return runs.view(shape)
+    whole = runs.new_empty(shape)
+    for span, values in zip(spans, runs.split([span.length for span in spans]), strict=True):
+        paste(span, values, whole)
+    return whole
+
+
+def as_stored(peers: Collectives, shards: Mapping[str, Shard]) -> dict[str, Shard]:
+    """Flat runs that hold each element once, as a checkpoint has them. A copy becomes empty.
+
+    It is a collective among the workers of a split layer, which trade their columns for rows.
+    """
+    stored = dict(shards)
+    for key, shard in sorted(shards.items()):
+        if shard.is_copy or (shard.columns and not shard.tensor.numel()):
+            stored[key] = Shard(shard.tensor[:0], shard.shape, 0)
+        elif shard.columns:
+            stored[key] = _as_rows(Subgroup(peers.job, peers.worker_mesh.tensor), shard)
+    return stored
+
+
+def _as_rows(group: Subgroup, shard: Shard) -> Shard:
+    rows, width = shard.span.rows, shard.shape[1]
+    heights = part_sizes(len(rows), group.size)
+    shapes = [(heights[group.index], each) for each in part_sizes(width, group.size)]
+    received = group.trade(shard.tensor.view(len(rows), -1).split(heights), shapes)
+    start = (rows.start + sum(heights[: group.index])) * width
+    # A device may have no room for a second copy of every such weight and its optimizer state.
+    return Shard(torch.cat(received, 1).view(-1).cpu(), shard.shape, start)
 
 
 def stepped_by(*optimizers: Optimizer) -> set[Tensor]:

@@ -4,26 +4,35 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from itw.strategies import split_samples
 from itw.strategies.collectives import Collectives
 
 
-def synchronised_forward(layer: _BatchNorm, peers: Collectives, inputs: Tensor) -> Tensor:
-    if not layer.training:
+def synchronised_forward(layer: _BatchNorm, peers: Collectives | None, inputs: Tensor) -> Tensor:
+    """Over the parts of a split sample, and with `peers`, over their micro-batches too."""
+    split, is_filler = split_samples.current(), peers and peers.is_filler
+    if not (layer.training or split and layer.running_mean is None):
         return _BatchNorm.forward(layer, inputs)
     layer._check_input_dim(inputs)
     values = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
     others = [0, *range(2, inputs.ndim)]
     shape = [1, -1] + [1] * (inputs.ndim - 2)
-    count = 0 if peers.is_filler else inputs.numel() // inputs.shape[1]
+    count = 0 if is_filler else inputs.numel() // inputs.shape[1]
 
     # Centring first keeps the variance exact; float64 does so when the workers' means are joined.
     own_mean = values.mean(others)
     centred = values - own_mean.view(shape)
     mean, variance = own_mean.double(), (centred * centred).mean(others).double()
     moments = torch.stack([torch.ones_like(mean), mean, variance + mean * mean]) * count
-    if peers.is_filler:
+    if is_filler:
         moments = moments.nan_to_num(0.0, 0.0, 0.0)
-    total, first, second = peers.all_reduce(moments, differentiable=True)
+    if split:
+        parts = split.group.join(moments[None], 0, [1] * split.group.size)
+        # After a `join`, each worker has the whole, whose values must count once.
+        moments = torch.where((parts == parts[0]).all(), parts.mean(0), parts.sum(0))
+    if peers and layer.training:
+        moments = peers.all_reduce(moments, differentiable=True)
+    total, first, second = moments
     total = total.detach()
     mean = first / total
     variance = (second / total - mean * mean).clamp_min(0)

@@ -137,7 +137,7 @@ def _agree_on_seed(trainer: TrainerBase, saved: int | None) -> int:
 
 
 def _build_loaders(trainer: TrainerBase, seed: int, datasets: Datasets | None, saved: Any) -> None:
-    loaders.carry_over_sizes(trainer.config, trainer.strategy.global_world_size(), saved)
+    loaders.carry_over_sizes(trainer.config, trainer.strategy.worker_mesh.data_size, saved)
     trainer.train_dataloader = trainer.validation_dataloader = trainer.test_dataloader = None
     if datasets is None:
         return

@@ -38,8 +38,8 @@ def apply_features(
         _channels_last(module, undo)
     for layer in module.modules() if strategy.is_distributed else ():
         asked = config.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
-        if asked and isinstance(layer, _BatchNorm):
-            _synchronise(layer, strategy, undo)
+        if (asked or strategy.worker_mesh.sample.size > 1) and isinstance(layer, _BatchNorm):
+            _synchronise(layer, strategy, asked, undo)
     if patterns := config.activation_checkpointing:
         blocks = find_blocks(module, None if patterns is True else patterns, strict=not is_part)
         if not (blocks or is_part):
@@ -107,11 +107,13 @@ class _AnyBatchNorm(_BatchNorm):
     _check_input_dim = nn.SyncBatchNorm._check_input_dim
 
 
-def _synchronise(layer: _BatchNorm, strategy: Any, undo: contextlib.ExitStack) -> None:
+def _synchronise(
+    layer: _BatchNorm, strategy: Any, over_data: bool, undo: contextlib.ExitStack
+) -> None:
     if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
         raise UnsupportedError(
-            f"sync_batchnorm would replace {type(layer).__name__}'s own forward. Make it a module "
-            "that holds a plain BatchNorm."
+            f"{'sync_batchnorm' if over_data else 'workers_per_sample'} would replace "
+            f"{type(layer).__name__}'s own forward. Make it a module that holds a plain BatchNorm."
         )
 
     if type(layer) is nn.SyncBatchNorm:
@@ -121,7 +123,7 @@ def _synchronise(layer: _BatchNorm, strategy: Any, undo: contextlib.ExitStack) -
 
     @torch.compiler.disable
     def forward(layer: _BatchNorm, inputs: torch.Tensor) -> torch.Tensor:
-        return synchronised_forward(layer, strategy, inputs)
+        return synchronised_forward(layer, strategy if over_data else None, inputs)
 
     replace_forward(layer, forward, undo)
 

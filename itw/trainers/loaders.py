@@ -22,7 +22,7 @@ def carry_over_sizes(config: TrainingConfiguration, workers: int, saved: Any) ->
 
 
 def adopt_for_training(trainer: TrainerBase, seed: int, given: Any, saved: Any) -> ShardedLoader:
-    config, workers = trainer.config, trainer.strategy.global_world_size()
+    config, workers = trainer.config, trainer.strategy.worker_mesh.data_size
     loader = _adopt(trainer, seed, given, "train")
     recipe = loader.recipe
     batch = config.batch_size if recipe.batch_sampler is not None else recipe.sizes.batch
@@ -64,7 +64,7 @@ def adopt_for_evaluation(trainer: TrainerBase, seed: int, given: Any, split: str
         return None
     loader = _adopt(trainer, seed, given, split)
     batch = loader.recipe.sizes.batch
-    loader.recipe.sizes = Sizes(batch, batch * trainer.strategy.global_world_size())
+    loader.recipe.sizes = Sizes(batch, batch * trainer.strategy.worker_mesh.data_size)
     if not hasattr(loader.dataset, "__len__"):
         loader.recipe.most_batches = trainer.config.evaluation_batches
     compare_loaders(trainer.strategy, loader)

@@ -68,6 +68,7 @@ def distribute(strategy: TorchDistributedStrategy, inventory: Inventory, *, trai
             runtime.place(module)
             if trains and any(p.requires_grad for p in module.parameters()):
                 runtime.tell(f"No optimizer holds {name}'s parameters, so it is not trained.")
+    strategy._check_models()
 
 
 def _sharded_as_frozen(strategy: TorchDistributedStrategy, members: dict[str, nn.Module]) -> bool:

@@ -14,7 +14,7 @@ from itw.strategies.engine_config import is_auto
 
 ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 """`accelerate launch` selects one with a variable, as in ACCELERATE_USE_FSDP."""
-_DATA_PARALLEL = "itw trains with data parallelism only."
+_DATA_PARALLEL = "itw splits layers and samples by its own tensor_parallel and workers_per_sample."
 _TYPES = ("no", "deepspeed", "fsdp", "multi_cpu", "multi_gpu")
 _REFUSED_TYPES = {
     "megatron_lm": _DATA_PARALLEL,
@@ -205,7 +205,7 @@ class AccelerateConfig:
     def _shards_fully(self, key: str) -> None:
         self.notes.append(
             f"{key} asks for hybrid sharding, but itw shards over all workers. That changes the "
-            "speed, and not the result."
+            "speed, and not the result. To shard within nodes, give the strategy shard_size: node."
         )
 
     def _read_deepspeed(self, section: _Section) -> None:

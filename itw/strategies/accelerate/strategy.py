@@ -48,6 +48,7 @@ class AccelerateStrategy(TorchDistributedStrategy):
 
     name = "accelerate"
     Options = AccelerateOptions
+    _mesh_options = ("workers_per_sample",)
     accelerator: Any = None
 
     def __new__(cls, backend: str | None = None, **options: Any) -> Any:

@@ -9,11 +9,12 @@ from pydantic import BaseModel, Field, ValidationError
 from itw.config.files import naming_file, read_mapping
 from itw.config.settings import Settings, Size, near_miss, numbers_from_text
 from itw.errors import ConfigurationError, UnsupportedError
-from itw.strategies.core import StrategyOptions
+from itw.strategies.core import ShardSize, StrategyOptions
 from itw.strategies.deepspeed import _compat, keys, sections
 from itw.strategies.engine_config import EngineSettings, is_auto
 
 _ZERO = "zero_optimization"
+SECONDARY_SHARDS = "zero_hpz_partition_size"
 # Each option's section in the JSON, and the stage that it needs.
 OFFLOADS = {
     "offload_optimizer": ("offload_optimizer", 1),
@@ -33,6 +34,7 @@ class DeepSpeedOptions(StrategyOptions):
     offload_optimizer: bool = False
     offload_parameters: bool = False
     config: dict[str, Any] | Path | None = None
+    shard_size: ShardSize = None
 
 
 class _SharedKeys(Settings):
@@ -83,6 +85,15 @@ class JsonOutline:
         for name, (_, needed) in OFFLOADS.items():
             if getattr(options, name) and self.stage < needed:
                 raise ConfigurationError(f"{name} needs zero_stage {needed}, not {self.stage}.")
+        if options.shard_size and self.stage < 3:
+            raise ConfigurationError(f"shard_size needs fsdp, or zero_stage 3, not {self.stage}.")
+        if options.shard_size and self._zero.get(SECONDARY_SHARDS, 1) not in (
+            1,
+            options.shard_size,
+        ):
+            raise ConfigurationError(
+                f"{self.source} sets {SECONDARY_SHARDS}, which shard_size sets too. Remove one."
+            )
 
     def _take_trainer_settings(self, settings: EngineSettings) -> None:
         given = {key: self._rest.pop(key) for key in keys.AS_TRAINER_SETTING if key in self._rest}

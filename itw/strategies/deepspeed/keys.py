@@ -16,7 +16,7 @@ REDUCE_TYPE = "communication_data_type"
 """It becomes `reduce_precision`."""
 PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
 
-_DATA_PARALLEL = "itw trains with data parallelism only."
+_DATA_PARALLEL = "To split layers or samples, use fsdp's tensor_parallel or workers_per_sample."
 REFUSED = {
     "amp": "Set precision in the trainer's config.",
     "torch_autocast": "Set precision in the trainer's config.",

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from itw.cluster.mesh import workers_per_copy
 from itw.errors import StrategyError, UnsupportedError
 from itw.strategies.checks import ignores_loss
 from itw.strategies.deepspeed import _compat
-from itw.strategies.deepspeed.config import EngineConfig
+from itw.strategies.deepspeed.config import SECONDARY_SHARDS, EngineConfig
 from itw.strategies.deepspeed.other_types import OTHER_TYPES, averaged_apart, stand_in
 from itw.strategies.hooked_replica import HookedReplica
 from itw.strategies.modules import changes_recorded
@@ -89,6 +90,9 @@ class Stage0(HookedReplica):
         clip = 0.0 if self.runtime.in_trainer else self._config.imposed.get("grad_clip_norm")
         elements = sum(parameter.numel() for parameter in self.originals)
         config = self._config.for_engine(elements, self.strategy.global_world_size(), clip or 0.0)
+        if size := self.options.shard_size:
+            hosts = [member.host for member in self.strategy.job.members]
+            config["zero_optimization"][SECONDARY_SHARDS] = workers_per_copy(size, hosts)
         if self.reduce_dtype:
             config["communication_data_type"] = self.options.reduce_precision
         if self.halved:

@@ -94,7 +94,7 @@ class Stages1And2(Stage0):
         _compat.sum_gradients_in_fp32(self.zero, self.reduce_dtype or torch.float)
 
     def _mark(self, original: Tensor) -> None:
-        master, shape, start = shard_of(self._mastered[original])
+        master, shape, start, *_ = shard_of(self._mastered[original])
         assert start is not None
         mark_shard(original, original, shape, start, lambda _: master)
 

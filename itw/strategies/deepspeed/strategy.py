@@ -37,7 +37,8 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         **options: Those of `TorchDistributedStrategy`, and `zero_stage` (2), `offload_optimizer`
             (from stage 1), `offload_parameters` (at stage 3) and `config`, your DeepSpeed JSON as a
             path or a mapping. Its batch sizes, clipping, precision, optimizer and scheduler become
-            a trainer's settings.
+            a trainer's settings. At stage 3, `shard_size` keeps a second copy of the weights in
+            each group of so many workers, or each `"node"`, from which the backward pass gathers.
 
     Raises:
         ConfigurationError: An option is unknown or has a wrong value.

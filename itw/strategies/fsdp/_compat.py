@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itw.strategies.complex_weights import own_part_of_mean
+from itw.strategies.complex_weights import as_real, own_part_of_mean
 from itw.strategies.derivatives import DerivativePasses
 
 Hooks = dict[int, Callable[[Tensor], Any]]
@@ -29,7 +29,7 @@ def shard_unit(
     undo.callback(_module_state_mapping.pop, unit, None)
     if (group := _group_of(unit)) is not None:
         undo.callback(_forget_shards, group)
-        _reduce_by_type(group)
+        _reduce_by_type(group, mesh)
     if torch.__version__ < "2.11":
         # FSDP asks for an average, for which gloo in 2.8 silently returns the sum, and torch warns
         # that NCCL's may be wrong on one worker. This makes FSDP ask for the sum and divide it.
@@ -47,7 +47,7 @@ def _forget_shards(group: Any) -> None:
         parameter._sharded_param_data = None
 
 
-def _reduce_by_type(group: Any) -> None:
+def _reduce_by_type(group: Any, mesh: Any) -> None:
     """FSDP refuses trained parameters of several types, and gradients of several in one reduction.
 
     It also leaves out parameters that the loss did not reach, so that workers which use different
@@ -65,12 +65,13 @@ def _reduce_by_type(group: Any) -> None:
     # This check would also undo `set_dtypes`, at each `unshard()`.
     group._init_mp_dtypes, group._reduce_dtype = lambda: None, None
     group.reshard_after_backward = len(types) == 1  # It can only reshard all of them at once.
+    held = group.unreplicated_gradients = {}  # Hybrid sharding keeps them for only one type.
 
     def post_backward(*unused: Any) -> None:
         try:
             for group._orig_dtype, group.fsdp_params in by_type.items():
                 if group._orig_dtype and group._orig_dtype.is_complex:
-                    _reduce_complex(group)
+                    _reduce_complex(group, mesh)
                     continue
                 # torch 2.16 goes through the parameters by this list.
                 group._reduce_scatter_param_indices = range(len(group.fsdp_params))
@@ -78,7 +79,12 @@ def _reduce_by_type(group: Any) -> None:
                     gathered = getattr(each, "_unsharded_param", None)
                     if gathered is not None:
                         _line_up(gathered, group._reduce_dtype or group._orig_dtype)
+                group._partial_reduce_output = held.pop(group._orig_dtype, None)
                 reduce()
+                held[group._orig_dtype], group._partial_reduce_output = (
+                    group._partial_reduce_output,
+                    None,
+                )
         finally:
             group.fsdp_params = members
         group.reshard()
@@ -86,7 +92,13 @@ def _reduce_by_type(group: Any) -> None:
     group.post_backward = post_backward
 
 
-def _reduce_complex(group: Any) -> None:
+def drop_unreplicated(unit: Any) -> None:
+    """Forget the gradients that hybrid sharding has summed inside this worker's group only."""
+    if (group := _group_of(unit)) is not None:
+        group.unreplicated_gradients.clear()
+
+
+def _reduce_complex(group: Any, mesh: Any) -> None:
     """FSDP hands its buffer to the backend as it is, and NCCL has no complex type."""
     group._training_state = type(group._training_state).POST_BACKWARD
     for each in group.fsdp_params:
@@ -94,8 +106,11 @@ def _reduce_complex(group: Any) -> None:
         if gathered is None or not gathered.requires_grad:
             continue
         _line_up(gathered, shard.dtype)
-        rows = -(-len(gathered) // torch.distributed.get_world_size())
-        part = own_part_of_mean(gathered.grad, rows * gathered.shape[1:].numel())
+        *copies, shards = mesh.get_all_groups()
+        rows = -(-len(gathered) // shards.size())
+        part = own_part_of_mean(gathered.grad, rows * gathered.shape[1:].numel(), shards)
+        for across in copies:
+            torch.distributed.all_reduce(as_real(part.div_(across.size())), group=across)
         gathered.grad = None
         if shard.grad is None:
             shard.grad = torch.zeros_like(shard)
@@ -230,3 +245,22 @@ def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
         new._backward_hooks = old._backward_hooks
     if old._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+def before_total_norm(look: Callable[[list[Tensor]], None], undo: contextlib.ExitStack) -> None:
+    """Show `look` what torch's `clip_grad_norm_` is about to measure. It has no hook for that."""
+    clipping: Any = torch.nn.utils.clip_grad
+    measure = clipping._get_total_norm
+
+    def looking(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if active:
+            look(tensors)
+        return measure(tensors, *args, **kwargs)
+
+    def stop() -> None:
+        active.clear()
+        if clipping._get_total_norm is looking:  # Models may be released in any order.
+            clipping._get_total_norm = measure
+
+    active, clipping._get_total_norm = [True], looking
+    undo.callback(stop)

@@ -22,13 +22,14 @@ from itw.strategies.fsdp._compat import initialize_root, local_elements, shard_u
 from itw.strategies.fsdp.block_hooks import around_fsdps_hooks
 from itw.strategies.fsdp.complex_steps import step_own_parts
 from itw.strategies.fsdp.gradient_hooks import GradientHooks
+from itw.strategies.fsdp.layout import Layout
 from itw.strategies.fsdp.weight_edits import Gathered, keep_edits, pin_parameters
 from itw.strategies.hooked_replica import HookedReplica
 from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
 from itw.strategies.owners.stepping import shard_optimizer
 from itw.strategies.owners.whole_view import WholeView
 from itw.strategies.scripted import inside_scripts
-from itw.strategies.shards import keepers_of, mark_shard, original_of, stepped_by
+from itw.strategies.shards import keepers_of, original_of, shard_of, stepped_by
 
 # Below these, a block's own collectives cost more than its parameters' memory.
 _SMALLEST_BLOCK, _SMALLEST_MODEL = 1 << 16, 1 << 20
@@ -51,9 +52,13 @@ class FSDPReplica(HookedReplica):
     def _may_halve(self) -> bool:
         return True
 
-    def _wrap(self) -> None:
-        from torch.distributed.device_mesh import DeviceMesh
+    def start(self) -> None:
+        self.layout = Layout(self.strategy, self.module, self.options.tensor_plan, self.undo)
+        self.plan, self.has_dtensors = self.layout.plan, not self.layout.cuts
+        self.copies.split = [at for at, p in enumerate(self.originals) if p in self.layout.cuts]
+        super().start()
 
+    def _wrap(self) -> None:
         blocks = self._blocks()
         index = {original: at for at, original in enumerate(self.originals)}
         self._places = {
@@ -67,8 +72,9 @@ class FSDPReplica(HookedReplica):
         self._hooks = {at: GradientHooks(self.originals[at]) for at in self.trained}
         self._earlier: set[int] = set()
         self._derivatives = DerivativePasses()
-        world: Any = torch.distributed.group.WORLD
-        self._mesh = DeviceMesh.from_group(world, self.strategy.device().type)
+        self._unreplicated: set[int] = set()
+        """The parameters whose gradients still differ between the copies of a shard."""
+        self._starts: dict[int, int] = {}
         self._holder = Holder(self.module)
         self._units: list[Any] = [*blocks, self._holder]
         self._members: dict[nn.Module, tuple[int, ...]] = {}
@@ -90,6 +96,7 @@ class FSDPReplica(HookedReplica):
             for part in self.parts:
                 part.register_forward_pre_hook(self._opening_hook(), prepend=True)
             self.module.register_forward_hook(_hook(self._close))
+        self.layout.finish(self.parameters, self.undo)
         self.strategy.broadcast_in_place(self.module.buffers())
         self._storages = list(map(storage_id, self.parameters))
         self._steps_shards: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
@@ -130,6 +137,11 @@ class FSDPReplica(HookedReplica):
             if self._steps_shards[optimizer] and is_new:
                 shard_optimizer(self, optimizer, {})
         if self._steps_shards[optimizer]:
+            if self._unreplicated:
+                raise StrategyError(
+                    "These gradients were not averaged over the workers, because the last backward "
+                    "pass ran inside no_sync(). Leave an update's last micro-batch outside it."
+                )
             self.settle()
             self.copies.before_step()
 
@@ -144,24 +156,20 @@ class FSDPReplica(HookedReplica):
         return [module for module in reversed(list(self.module.modules())) if module in chosen]
 
     def _shard(self, unit: Any, members: tuple[int, ...]) -> None:
-        strategy, shapes = self.strategy, {at: self.originals[at].shape for at in members}
+        layout, shapes = self.layout, {at: self.originals[at].shape for at in members}
         for original in map(self.originals.__getitem__, members):
-            # FSDP shards rows, which a scalar does not have.
-            original.data = torch.atleast_1d(original.data).to(strategy.device()).contiguous()
-            strategy.broadcast_in_place([original])
+            original.data = layout.own_piece(original)
         reshard = self.options.reshard_after_forward and unit is not self._holder
         with nullcontext() if unit is self._holder else around_fsdps_hooks(unit):
             offload = self.options.offload_parameters
-            shard_unit(unit, self._mesh, reshard, self.undo, offload=offload)
+            shard_unit(unit, layout.device_mesh, reshard, self.undo, offload=offload)
         unit.register_forward_pre_hook(_hook(self._watch_gathered, unit))
         if unit is not self._holder:
             unit.register_forward_hook(_hook(self._keep_edits, members), prepend=True)
         for at in members:
             original, (owner, name) = self.originals[at], self._places[at]
-            rows_each = -(-len(original) // strategy.global_world_size())
-            start = min(rows_each * strategy.global_rank(), len(original)) * original[:1].numel()
             self.parameters[at] = owner._parameters[name]  # type: ignore[assignment]
-            mark_shard(self.parameters[at], original, shapes[at], start, local_elements)
+            self._starts[at] = layout.mark(self.parameters[at], original, shapes[at])
             original.data = original.data.new_empty(0)
 
     def _gather_once(self) -> None:
@@ -181,15 +189,27 @@ class FSDPReplica(HookedReplica):
     def _zero_grad(self, owner: nn.Module, *args: Any, **kwargs: Any) -> None:
         """After a forward pass the module holds gathered copies, but shards have gradients."""
         own = set(owner.parameters())
+        if owner in self.parts:
+            self._zeroed_by_hand()
         hidden = [self.parameters[at] for at, g in self._gathered.items() if g.whole in own]
         type(owner).zero_grad(owner, *args, **kwargs)
         nn.ParameterList(hidden).zero_grad(*args, **kwargs)
+
+    def _zeroed_by_hand(self) -> None:
+        for unit in self._units if self._unreplicated else ():
+            _compat.drop_unreplicated(unit)
+        self._unreplicated = set()
+
+    def discard(self) -> None:
+        super().discard()
+        self._zeroed_by_hand()
 
     def _watch_gathered(self, unit: Any) -> None:
         # Gradients arrive at the gathered parameters, which exist only from their first use.
         for at in self._members[unit]:
             if (gathered := self._gathered.get(at)) is None:
-                gathered = self._gathered[at] = Gathered(*self._places[at], self.parameters[at])
+                gathered = Gathered(*self._places[at], self.parameters[at], self._starts[at])
+                self._gathered[at] = gathered
             if not gathered.is_in_memory:  # torch 2.8 does not gather for a second recomputation.
                 unit.unshard()
             # Activation checkpointing may have made an assignment again, in the backward pass.
@@ -200,6 +220,7 @@ class FSDPReplica(HookedReplica):
             if at in self._unwatched and gathered.whole.requires_grad:
                 self._unwatched.remove(at)
                 self.watch(at, gathered.whole)
+                self.layout.weigh_gradient(self.originals[at], gathered.whole)
                 gathered.whole.register_post_accumulate_grad_hook(_compat.late_gradient_hook(unit))
             if gathered.whole.requires_grad and at in self._hooks:
                 self._hooks[at].carry_over(self.parameters[at], gathered.whole)
@@ -223,7 +244,9 @@ class FSDPReplica(HookedReplica):
         return super()._arm(result)
 
     def begin_backward(self) -> None:
-        self._earlier = self.with_gradients()
+        self._earlier = self.with_gradients() | self._unreplicated
+        if self.layout.mesh.replicate.size > 1:  # Once an update, since it crosses the nodes.
+            self._holder.set_requires_all_reduce(self.runtime.syncs)  # type: ignore[operator]
         self._derivatives.note()
 
     def end_backward(self) -> None:
@@ -232,8 +255,13 @@ class FSDPReplica(HookedReplica):
                 return
             self._drop_gathered()
         self._is_open = False
-        for at in set(self.trained) - self.reached_anywhere(self._earlier):
+        reached = self.reached_anywhere(self._earlier)
+        for at in set(self.trained) - reached:
             self.parameters[at].grad = None
+        if self.layout.has_copies and self._reached:
+            self._unreplicated = set() if self.runtime.syncs else reached
+            if self.runtime.syncs:
+                self.layout.average_unsplit(zip(self.originals, self.parameters, strict=True))
 
     def _replace_shard(self, at: int, part: Tensor) -> None:
         self._gathered.pop(at, None)
@@ -249,6 +277,10 @@ class FSDPReplica(HookedReplica):
 
     def gradients(self) -> list[Tensor]:
         return [local_elements(p.grad) for p in self.parameters if p.grad is not None]
+
+    def counted(self, gradients: list[Tensor]) -> list[Tensor]:
+        shards = (shard_of(p) for p in self.parameters if p.grad is not None)
+        return [each for each, shard in zip(gradients, shards, strict=True) if not shard.is_copy]
 
     def _drop_gathered(self) -> None:
         self._derivatives.holds_weights = False

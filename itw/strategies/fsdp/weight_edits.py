@@ -13,20 +13,21 @@ from itw.errors import UnsupportedError
 from itw.strategies import _compat
 from itw.strategies.copies import bits_of
 from itw.strategies.precision import merge_edits
-from itw.strategies.shards import cut, shard_of
+from itw.strategies.shards import shard_of
 
 
 class Gathered:
     """A parameter's whole copy. Make it while that is in memory, and before anything edits it."""
 
-    def __init__(self, owner: nn.Module, name: str, sharded: Tensor) -> None:
+    def __init__(self, owner: nn.Module, name: str, sharded: Tensor, start: int) -> None:
+        """The shard begins at `start` in this copy, which of a split layer is only a piece."""
         self._owner, self._name = owner, name
         self.whole: Tensor = getattr(owner, name)
         self._buffer = self.whole.data
         shard = shard_of(sharded)
         assert shard.start is not None and self._buffer.is_contiguous()
         self.shard = shard.tensor.data
-        self.own_part = cut(shard, self._buffer)
+        self.own_part = self._buffer.view(-1)[start : start + len(self.shard)]
         self.bits = bits_of(self._buffer)
         self._as_gathered: Tensor | None = None
         self._sharded, self._requires_grad = sharded, self.whole.requires_grad

@@ -1,7 +1,7 @@
 """Move shards to the workers that step whole tensors, and back, in a few large collectives."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from itw.strategies._compat import foreach_copy_
 from itw.strategies.collectives import ACCELERATORS, Collectives
+from itw.strategies.shards import Span
 
 BUCKET_BYTES = 1 << 26
 """What one owner receives in one collective, unless a single tensor is larger."""
@@ -22,17 +23,23 @@ class Parcel(NamedTuple):
     """This worker's elements."""
     whole: Tensor | None
     """Contiguous. Only the workers that step the tensor have it."""
-    counts: list[int]
-    """The size of each worker's shard. They lie in rank order."""
+    spans: list[Span]
+    """Where each worker's shard lies."""
+    sources: list[Span]
+    """The same, but empty where an earlier worker has that shard too."""
     owner: int
 
 
 def gather(peers: Collectives, parcels: list[Parcel], *, to_all: bool) -> None:
     """Fill the whole tensors from the shards. This is a collective."""
+    rank = peers.global_rank()
     for bucket in _buckets(parcels):
-        shards, parts = _pieces(bucket)
+        once = [
+            p._replace(shard=p.shard[: p.sources[rank].length], spans=p.sources) for p in bucket
+        ]
+        shards, parts = _pieces(once)
         if to_all:
-            shards = dict.fromkeys(range(peers.global_world_size()), [p.shard for p in bucket])
+            shards = dict.fromkeys(range(peers.global_world_size()), [p.shard for p in once])
         _exchange(peers, bucket[0].shard.device, shards, parts)
 
 
@@ -49,7 +56,8 @@ def _buckets(parcels: list[Parcel]) -> list[list[Parcel]]:
     buckets: dict[tuple[str, int], list[Parcel]] = defaultdict(list)
     filling: dict[tuple[str, int], tuple[int, int]] = {}
     for parcel in parcels:
-        size, device = sum(parcel.counts) * parcel.shard.element_size(), parcel.shard.device.type
+        size = sum(span.length for span in parcel.spans) * parcel.shard.element_size()
+        device = parcel.shard.device.type
         number, filled = filling.get((device, parcel.owner), (0, 0))
         if filled and filled + size > BUCKET_BYTES:
             number, filled = number + 1, 0
@@ -65,8 +73,8 @@ def _pieces(parcels: Iterable[Parcel]) -> tuple[dict[int, list[Tensor]], dict[in
     for parcel in parcels:
         shards[parcel.owner].append(parcel.shard)
         if parcel.whole is not None:
-            for rank, part in enumerate(parcel.whole.view(-1).split(parcel.counts)):
-                parts[rank].append(part)
+            for rank, span in enumerate(parcel.spans):
+                parts[rank] += [span.of(parcel.whole)] if span.length else []
     return shards, parts
 
 
@@ -83,15 +91,22 @@ def _exchange(
         for pieces in (sent, received)
     )
     if sources[rank]:
-        foreach_copy_(targets[rank], sources[rank])
+        _copy(targets[rank], sources[rank])
     if not peers.is_distributed:
         return
     sources[rank], targets[rank] = [], []
-    going, coming = ([sum(map(len, pieces)) for pieces in side] for side in (sources, targets))
+    going, coming = (
+        [sum(map(torch.numel, pieces)) for pieces in side] for side in (sources, targets)
+    )
     inbox = torch.empty(sum(coming), dtype=torch.uint8, device=device)
-    outbox = torch.cat([inbox[:0], *(piece for pieces in sources for piece in pieces)])
+    outbox = torch.cat([inbox[:0], *(piece.reshape(-1) for pieces in sources for piece in pieces)])
     peers.job.lockstep.about_to("exchange the optimizer's tensors")
     group = None if device.type in ACCELERATORS else peers.job.control
     dist.all_to_all_single(inbox, outbox, coming, going, group=group)
     if homes := [piece for pieces in targets for piece in pieces]:
-        foreach_copy_(homes, inbox.split([len(piece) for piece in homes]))
+        _copy(homes, inbox.split([piece.numel() for piece in homes]))
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Some columns of a whole matrix are not flat, as the shard that holds them is."""
+    foreach_copy_(targets, [s.reshape(t.shape) for t, s in zip(targets, sources, strict=True)])

@@ -12,7 +12,7 @@ from itw.strategies.collectives import Collectives
 from itw.strategies.owners import trial
 from itw.strategies.owners.traits import is_per_tensor, stepped_whole
 from itw.strategies.owners.whole_view import Place
-from itw.strategies.shards import Keeper, keepers_of, map_tensors, shard_of
+from itw.strategies.shards import Keeper, keepers_of, map_tensors, once_each, shard_of
 
 _coupled: WeakSet[Optimizer] = WeakSet()
 
@@ -36,15 +36,14 @@ def share_out(
         has_state = any(each.state.get(parameter) for each in family)
         return has_state and parameter in earlier and earlier[parameter].saves
 
-    reports = peers.allgather_obj(
-        [(shard_of(h).tensor.numel(), saves(p)) for p, h in sharded.items()]
-    )
-    counts, settled = {}, {}
+    reports = peers.allgather_obj([(shard_of(h).span, saves(p)) for p, h in sharded.items()])
+    spans, settled = {}, {}
     for parameter, *by_worker in zip(sharded, *reports, strict=True):
-        counts[parameter] = [count for count, _ in by_worker]
+        spans[parameter] = [span for span, _ in by_worker]
         for at in (at for at, (_, has_state) in enumerate(by_worker) if has_state):
             settled[parameter] = at
     trained = {parameter for parameter, handle in sharded.items() if handle.requires_grad}
+    counts = {parameter: [span.length for span in its] for parameter, its in spans.items()}
     owners = _balanced(counts, settled, trained, peers.global_world_size())
 
     everywhere = is_per_tensor(optimizer) is False or optimizer in _coupled
@@ -53,7 +52,10 @@ def share_out(
         if everywhere := _is_coupled(peers, optimizer, sharded, own):
             _coupled.add(optimizer)
             _copy_to_all(peers, family, settled)
-    places = {h: Place(0 if everywhere else owners[p], counts[p]) for p, h in sharded.items()}
+    places = {
+        h: Place(0 if everywhere else owners[p], spans[p], once_each(spans[p]))
+        for p, h in sharded.items()
+    }
     for keepers in map(keepers_of, family):
         for parameter, handle in sharded.items():
             keepers.pop(parameter, None)

@@ -94,7 +94,7 @@ def _run(
 
     small: dict[Tensor, Tensor] = {}
     for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        like, shape, _ = shard_of(handles.get(parameter, parameter))
+        like, shape, *_ = shard_of(handles.get(parameter, parameter))
         values = draw(shortened(torch.empty(shape, device="meta")).shape, like)
         is_trained = handles.get(parameter, parameter).requires_grad
         if apart and parameter in handles and not (parameter in own and is_trained):

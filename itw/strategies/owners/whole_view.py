@@ -16,16 +16,18 @@ from itw.strategies.collectives import Collectives
 from itw.strategies.owners import exchange
 from itw.strategies.owners.exchange import Parcel
 from itw.strategies.owners.trial import stand_in
-from itw.strategies.shards import original_of, shard_of
+from itw.strategies.shards import Span, original_of, shard_of
 
 _DATA: Any = Tensor.data  # ZeRO 3 takes an assignment to a parameter's `data` for an edit.
 
 
 class Place(NamedTuple):
-    """Where a tensor is stepped, and how large each worker's shard of it is."""
+    """Where a tensor is stepped, and where each worker's shard of it lies."""
 
     owner: int
-    counts: list[int]
+    spans: list[Span]
+    sources: list[Span]
+    """The same without the copies."""
 
 
 class WholeView:
@@ -65,7 +67,7 @@ class WholeView:
         WholeView.open_views += 1
         self._undo.callback(_count_closed)
         self._undo.enter_context(edits_uncounted(self._originals.values()))
-        for handle, (like, shape, _) in shards.items():
+        for handle, (like, shape, *_) in shards.items():
             whole = self._wholes[handle] if handle in self._wholes else stand_in(like, shape)
             gradient = gradients[handle].whole if handle in gradients else None
             original = self._originals[handle]
@@ -87,10 +89,10 @@ class WholeView:
         self._undo.close()
 
     def _parcel(self, handle: Tensor, shard: Tensor, whole: Tensor | None = None) -> Parcel:
-        owner, counts = self._places[handle]
+        owner, spans, sources = self._places[handle]
         if whole is None and (self._everywhere or owner == self._rank):
             whole = shard.new_empty(shard_of(handle).shape)
-        return Parcel(shard, whole, counts, owner)
+        return Parcel(shard, whole, spans, sources, owner)
 
     @contextlib.contextmanager
     def _pointed_at_originals(self) -> Iterator[None]:

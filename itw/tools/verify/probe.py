@@ -96,7 +96,7 @@ class Probe(Callback):
             {
                 "gaps": {name: max(each[0][name] for each in everyone) for name in gaps},
                 "rates": [each[1] for each in everyone],
-                "data": sum(each[2] for each in everyone),
+                "data": sum(each[2] for each in trainer.strategy.worker_mesh.of_leaders(everyone)),
                 "losses": losses if self._updates else {},
             }
         )
@@ -141,7 +141,7 @@ def _gaps(shards: dict[str, Shard], file: Path) -> dict[str, float]:
                 whole = whole.clone().view(-1).view(torch.complex128)
             if len(whole) == shard.shape.numel():
                 own = shard.tensor.reshape(-1).cpu()
-                gaps[name] = _largest(own, cut(shard, whole))
+                gaps[name] = _largest(own, cut(shard, whole.view(shard.shape)).reshape(-1))
     return gaps
 
 
