@@ -34,7 +34,7 @@ test-quick: lint
 ## The contract and resuming on other torch releases, and a run that moves between them all.
 test-torch: setup setup-torch
 	for env in $(OTHER_TORCHES); do \
-		PATH="$$env/bin:$$PATH" "$$env/bin/pytest" $(CORE) || exit; \
+		PATH="$$env/bin:$$PATH" "$$env/bin/pytest" $(CORE) tests/layouts || exit; \
 	done
 	OTHER_TORCHES="$(OTHER_TORCHES)" "$(BIN)/pytest" tests/checkpoints/check_torch_releases.py
 
@@ -65,6 +65,7 @@ bench: setup
 	"$(BIN)/python" benchmarks/sixteen_bits.py
 	"$(BIN)/python" benchmarks/bitwise_cost.py
 	"$(BIN)/python" benchmarks/start_up.py
+	"$(BIN)/python" benchmarks/layouts.py
 
 .venv/.base: setup.cfg constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

@@ -19,12 +19,12 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "sample":
-        return import_module("itw.sample")
     if name not in _HOMES:
         raise AttributeError(f"module 'itw' has no attribute {name!r}")
+    if _HOMES[name] == __name__:
+        return import_module(f"{__name__}.{name}")
     return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "sample"]
+    return [*__all__, "__version__"]

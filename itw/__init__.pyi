@@ -1,5 +1,5 @@
 # The public names, one to a line. __init__.py reads this list, and loads each on first use.
-import itw.sample
+from itw import sample as sample
 from itw.callbacks.base import Callback as Callback
 from itw.callbacks.base import rank_zero_only as rank_zero_only
 from itw.callbacks.early_stopping import EarlyStopping as EarlyStopping
@@ -51,4 +51,3 @@ from itw.trainers.scripts import ScriptParser as ScriptParser
 from itw.trainers.trainer import TorchTrainer as TorchTrainer
 
 __version__: str
-sample = itw.sample

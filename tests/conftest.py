@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 def is_core(item):
     job = item.callspec.params.get("job") if hasattr(item, "callspec") else None
-    return job in CORE_JOBS or "pools" not in item.fixturenames
+    return job in CORE_JOBS or item.get_closest_marker("core") or "pools" not in item.fixturenames
 
 
 @pytest.hookimpl(tryfirst=True)

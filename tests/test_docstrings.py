@@ -1,6 +1,7 @@
 """Whatever is in the reference has a docstring, which names each of its arguments."""
 
 import inspect
+import operator
 import re
 
 import pytest
@@ -32,9 +33,9 @@ def faults(name, function, docstring):
     ]
 
 
-@pytest.mark.parametrize("name", itw.__all__)
+@pytest.mark.parametrize("name", [*itw.__all__, *(f"sample.{each}" for each in itw.sample.__all__)])
 def test_a_public_name_describes_itself_and_its_arguments(name):
-    value = getattr(itw, name)
+    value = operator.attrgetter(name)(itw)
     assert value.__doc__
     function = value.__init__ if inspect.isclass(value) else value
     found = faults(name, function, f"{value.__doc__}\n{function.__doc__}")

@@ -17,6 +17,8 @@ class Status:
     state: Literal["running", "failed", "left", "dead"] = "running"
     calls: int = 0
     """Collectives begun."""
+    subgroup_calls: dict[str, int] = field(default_factory=dict)
+    """Those begun in each smaller group, which other groups may have more or fewer of."""
     place: Sequence[int] = (0, 0)
     """For `Lockstep`: the questions that it has asked, and its actions since the last one."""
     ticks: int = 0
@@ -79,6 +81,10 @@ class FailureDetector:
         running = self._in_state("running")
         fewest = min((self.statuses[rank].calls for rank in running), default=0)
         last = [rank for rank in running if self.statuses[rank].calls == fewest]
+        least: dict[str, int] = {}
+        for group, calls in (pair for s in self.statuses for pair in s.subgroup_calls.items()):
+            least[group] = min(calls, least.get(group, calls))
+        last = [r for r in last if self.statuses[r].subgroup_calls.items() <= least.items()] or last
         # Waiting for the other workers' parts of a checkpoint is like being in a collective.
         return [rank for rank in last if self.statuses[rank].activity != "receipts"] or last
 

@@ -63,7 +63,9 @@ class Job:
         self._subgroups: dict[tuple[Any, str | None], Any] = {}
         self._keys = itertools.count()
         self._arrivals = 0
-        self.watchdog = Watchdog(self.rank, [other.host for other in self.members], self._calls)
+        self.watchdog = Watchdog(
+            self.rank, [other.host for other in self.members], self._calls, self._subgroup_calls
+        )
         if self.world_size > 1:
             self.watchdog.connect(self._meeting, self.address)
         if launch.notice:
@@ -209,14 +211,20 @@ class Job:
     def _calls(self) -> int:
         """Collectives begun so far. A worker that waits for another has begun more than it."""
         groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        # A group that the user has made may be one that only some workers use.
-        of_meshes = set(map(id, list(self._subgroups.values())))
         for group in groups:
-            if group.size() == self.world_size > 1 or id(group) in of_meshes:
+            if group.size() == self.world_size > 1:
                 # Kept by id, so that the total does not fall when a group is destroyed.
                 with contextlib.suppress(RuntimeError):
                     self._begun[id(group)] = group._get_sequence_number_for_group()
         return self.engine_calls + sum(self._begun.values())
+
+    def _subgroup_calls(self) -> dict[str, int]:
+        """The same in each group of a mesh, under a name that its members share."""
+        begun = {}
+        for group in list(self._subgroups.values()):
+            with contextlib.suppress(RuntimeError):
+                begun[group.group_name] = group._get_sequence_number_for_group()
+        return begun
 
 
 def join(requested_device: str | None = None) -> Job:

@@ -33,8 +33,15 @@ _EXIT_LIMIT = _UNWIND_LIMIT + 3
 
 
 class Watchdog:
-    def __init__(self, rank: int, hosts: list[str], calls: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        rank: int,
+        hosts: list[str],
+        calls: Callable[[], int],
+        subgroup_calls: Callable[[], dict[str, int]],
+    ) -> None:
         self._rank, self._hosts, self._calls = rank, hosts, calls
+        self._subgroup_calls = subgroup_calls
         self._beat = 0.25 if len(hosts) <= 16 else 1.0
         self._status, self._observer = Status(), Observer(len(hosts))
         self._timeout: float | None = None
@@ -169,6 +176,7 @@ class Watchdog:
         with self._reporting:
             watched = self._status.timeout is not None
             self._status.calls, self._status.place = self._calls(), self.place
+            self._status.subgroup_calls = self._subgroup_calls()
             self._status.activity = self._observer.look(self._status.calls)
             self._status.timeout = timeout = None if self._long_tasks else self._timeout
             self._connection.send(**asdict(self._status))

@@ -47,9 +47,8 @@ def unlike(peers: Collectives, what: str, value: Tensor | float) -> str:
 
 def magnitude(values: Any) -> float:
     """One number for all the tensors in a structure, to compare it by."""
-    return sum(
-        float(tensor.detach().to_dense().cdouble().abs().sum()) for tensor in tensors_in(values)
-    )
+    dense = (tensor.detach().to_dense() for tensor in tensors_in(values))
+    return math.fsum(float((t if t.is_complex() else t.double()).abs().sum()) for t in dense)
 
 
 class DrawWatch:

@@ -14,8 +14,11 @@ from itw.cluster import coordinator
 from tests.support import problems as p
 from tests.support.pool import STRATEGIES
 
+LAYOUTS = {
+    "tensor": {"tensor_parallel": 2, "shard_size": 2, "tensor_plan": {0: "colwise"}},
+}
 label, fault, culprit = sys.argv[1:]
-strategy = itw.get_strategy(STRATEGIES[label])
+strategy = itw.get_strategy(STRATEGIES.get(label) or {"name": "fsdp", **LAYOUTS[label]})
 
 
 def go_wrong(place):

@@ -56,6 +56,7 @@ def test_a_worker_that_raises_shows_its_own_error(bare_workers, label, fault, cu
         ("ddp", "die-backward", 1, 3, "died"),
         ("horovod", "die-forward", 0, 2, "died"),
         ("fsdp", "exit-data", 1, 2, "exit"),
+        ("tensor", "die-forward", 2, 4, "died"),
     ],
 )
 def test_a_worker_that_dies_is_named(bare_workers, tmp_path, label, fault, culprit, count, said):
@@ -81,6 +82,7 @@ def test_a_worker_that_dies_is_named(bare_workers, tmp_path, label, fault, culpr
         ("ddp", "stall-loop", 0, 2),
         ("none", "stall-data", 0, 1),
         ("ddp", "lock-forward", 0, 2),
+        ("tensor", "stall-backward", 3, 4),
     ],
 )
 def test_a_worker_that_stalls_is_named_with_its_stack(bare_workers, label, fault, culprit, count):

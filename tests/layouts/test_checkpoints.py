@@ -39,11 +39,13 @@ def test_a_run_is_handed_through_every_layout_and_engine(four, pools, tmp_path):
     legs.append("sample-tensor")
     for steps, place in enumerate(legs, 1):
 
-        def work(place=STRATEGIES.get(place, place), steps=steps):
+        def work(place=place, steps=steps):
             # Another seed, so that only a checkpoint can give the right weights.
             model, config = m.Net(seed=steps - 1), ADAMW | {"max_steps": steps}
             saving = {"checkpoints_location": "saved", "resume": "auto"}
-            trainer = m.trainer(place, model, 5, config, callbacks=[itw.EMA(0.5)], **saving)
+            trainer = m.trainer(
+                STRATEGIES.get(place, place), model, 5, config, callbacks=[itw.EMA(0.5)], **saving
+            )
             return p.fit(trainer, m.rings())
 
         results = pools[engines.get(place, 4)].run(work, tmp_path)

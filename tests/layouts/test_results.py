@@ -12,6 +12,7 @@ from tests.support import problems as p
 from tests.support.pool import need_engine, zero
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_with_accumulation_clipping_and_a_short_last_update(four, layout):
     def work():
@@ -35,6 +36,7 @@ def test_training_with_accumulation_clipping_and_a_short_last_update(four, layou
     assert "Warning" not in four.output
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("layout", ["hybrid", "sample-tensor", "sample-ddp"])
 def test_a_loop_of_ones_own(four, layout):
     def work():
@@ -99,9 +101,8 @@ def test_optimizers_that_need_whole_tensors(four, layout, kind):
 @pytest.mark.parametrize("layout", ONE_OF_EACH)
 def test_recomputing_and_unfreezing(four, layout):
     class Thawing(itw.TorchTrainer):
-        def set_epoch(self):
-            super().set_epoch()
-            self.model.blocks[0].requires_grad_(self.epoch > 0)
+        def set_epoch(self, epoch):
+            self.model.blocks[0].requires_grad_(epoch > 0)
 
     def work():
         model, config = m.Net(), {"activation_checkpointing": True}
@@ -148,6 +149,7 @@ class Mixed(m.Net):
         return torch.where(chosen, self.rare(scores), scores) if chosen.any() else scores
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("layout", ["hybrid", "tensor-replicated"])
 def test_mixed_types_and_unused_parameters(four, layout):
     config = {"find_unused_parameters": True, "optim_weight_decay": 0.1}
@@ -219,7 +221,7 @@ def test_hybrid_sharding_crosses_the_groups_once_an_update(four):
         with Operations() as seen:
             p.fit(m.trainer("hybrid", config={"global_batch_size": 32}), m.rings(32))
         return len(seen.of("_reduce_scatter_base_")), sum(
-            tensors[0].dtype == torch.float32 for tensors in seen.of("allreduce_")
+            args[0] == [torch.float32] for args in seen.of("allreduce_")
         )
 
     # Three units, and four micro-batches on each worker.
@@ -251,11 +253,11 @@ def test_a_gan_whose_plan_names_layers_of_only_one_network(four):
     def networks():
         critic, generator = gan.networks(probabilities=True)
         critic[1], critic[3] = nn.Linear(4, 6), nn.Linear(6, 1)
-        return critic, generator
+        return nn.Sequential(critic), generator
 
     def work():
         return gan.fit({"name": "fsdp", "tensor_parallel": 2, "tensor_plan": plan}, networks())[0]
 
-    plan = {1: "colwise", 3: "rowwise"}
+    plan = {"0.1": "colwise", "0.3": "rowwise"}
     for weights in four(work):
         p.assert_same(weights, gan.plain_gan(networks(), "bce"))

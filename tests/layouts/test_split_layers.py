@@ -168,8 +168,17 @@ def test_dropout_matches_one_process_outside_a_split_region_and_warns_inside(fou
     assert four.output.count("drawn between a colwise layer and a rowwise one") == 1
 
 
-def test_plans_that_cannot_be(four):
+def test_heads_of_a_language_model_that_do_not_divide(four):
+    def work():
+        with pytest.raises(itw.ConfigurationError, match="k_proj has 2 heads, .*allows: 1, 2\\."):
+            p.fit(m.trainer(split(None, 4), language_model()), SENTENCES)
+
     need_module("transformers")
+    four(work)
+
+
+@pytest.mark.core
+def test_plans_that_cannot_be(four):
     pair = {0: "colwise", 2: "rowwise"}
 
     def work():
@@ -185,7 +194,6 @@ def test_plans_that_cannot_be(four):
         refused(split({"2.self_attn.out_proj": "rowwise"}), encoder(), "that the model calls")
         refused(split({"output": "colwise", "embedding": "colwise"}), p.Tied(), "same direction")
         refused(split(ATTENTION, 4), Attention(), "has n_heads 2, .*allows: 1, 2\\.")
-        refused(split(None, 4), language_model(), "k_proj has 2 heads, .*allows: 1, 2\\.")
         refused(split(pair), p.network(), "0 has 7 output features, .*allows: 1, 7\\.")
         refused(split({2: "colwise"}, 4), p.network(), "2 has only 3 .*allows: 1, 2, 3\\.")
         # These two have valid shapes, and would train something else in silence.

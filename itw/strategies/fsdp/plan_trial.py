@@ -36,7 +36,7 @@ def try_at_first_call(
     device: torch.device,
     undo: contextlib.ExitStack,
 ) -> None:
-    untried, running = dict(regions), []
+    untried, running = dict(regions), list[nn.Module]()
 
     @torch.compiler.disable
     def before_call(region: nn.Module, args: Any, kwargs: Any) -> None:

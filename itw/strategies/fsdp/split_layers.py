@@ -5,7 +5,7 @@ mesh, which optimizers need, and FSDP gathers only this worker's piece.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -49,12 +49,9 @@ class SplitLayers:
         """Call it once FSDP has its hooks on the blocks, which must run first."""
         try_at_first_call(self._plan.regions, self._whole_outputs, self.group, device, undo)
 
-    def span(self, length: int, member: int | None = None) -> range:
-        """Where a member's piece of so many rows or columns lies. By default, this worker's."""
-        sizes, at = (
-            part_sizes(length, self.group.size),
-            self.group.index if member is None else member,
-        )
+    def span(self, length: int) -> range:
+        """Where this worker's piece of so many rows or columns lies."""
+        sizes, at = part_sizes(length, self.group.size), self.group.index
         return range(sum(sizes[:at]), sum(sizes[: at + 1]))
 
     @contextlib.contextmanager
@@ -69,6 +66,7 @@ class SplitLayers:
             self._set_heads(self.group.size)
 
     def _forward_for(self, split: Split) -> Any:
+        method: Callable[[Any, Tensor], Tensor]
         if isinstance(split.layer, nn.Embedding):
             method = self._columns_of_table if split.is_colwise else self._rows_of_table
         else:

@@ -75,9 +75,12 @@ class Plan:
 
 def read(module: nn.Module, given: Mapping[str, str] | None, width: int) -> Plan:
     """The user's plan, or else the model's own, for so many workers."""
-    plan, found = Plan(), {}
+    plan, found = Plan(), dict[nn.Module, Split]()
     names = {part: name for name, part in module.named_modules()}
-    parents = {child: part for part in names for child in part.children()}
+    parents: dict[nn.Module, nn.Module] = {}
+    for part in names:  # A list's members belong to the module that calls them.
+        caller = parents.get(part, part) if callable_parts(part) != [part] else part
+        parents |= dict.fromkeys(part.children(), caller)
     for root, patterns in _own_plans(module) if given is None else _given(module, given):
         for name, unit in root.named_modules():
             hits = [each for each in patterns if name and matches(name, each)]
@@ -173,10 +176,14 @@ def _pair(
     regions = {}
     for at, split in enumerate(units):
         parent, size = parents[split.unit], split.layer.out_features
-        others = units[at:] if isinstance(parent, nn.Sequential) else units
-        beside = (s for s in others if parents[s.unit] is parent)
-        fitting = (s for s in units[at:] if s.layer.in_features == size)
-        partners = (s for some in (beside, fitting) for s in some if not s.is_colwise)
+        # A gated MLP may list its second projection last.
+        earlier = () if isinstance(parent, nn.Sequential) else units[:at]
+        candidates = (
+            *(s for s in units[at:] if parents[s.unit] is parent),
+            *(s for s in earlier if parents[s.unit] is parent and s.layer.in_features == size),
+            *(s for s in units[at:] if s.layer.in_features == size),
+        )
+        partners = (s for s in candidates if not s.is_colwise)
         if split.is_colwise and not split.gathers and (partner := next(partners, None)):
             inside = _ancestors(partner.unit, parents)
             around = (each for each in _ancestors(split.unit, parents) if each in inside)

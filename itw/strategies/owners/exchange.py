@@ -107,6 +107,6 @@ def _exchange(
         _copy(homes, inbox.split([piece.numel() for piece in homes]))
 
 
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def _copy(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     """Some columns of a whole matrix are not flat, as the shard that holds them is."""
     foreach_copy_(targets, [s.reshape(t.shape) for t, s in zip(targets, sources, strict=True)])
