@@ -8,13 +8,14 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 from itw.cli.report import report
 from itw.errors import ConfigurationError, DataError
 from itw.loggers import get_logger
-from itw.tools.report.charts import _thinned
-from itw.tools.report.runs import read_runs
+from itw.tools.report.charts import _thinned, chart
+from itw.tools.report.runs import Run, read_runs
 from tests.support.processes import BIN, run
 
 HISTORY = [
@@ -46,6 +47,7 @@ class Page(HTMLParser):
         self.tags, self.text, self.rows, self.images = set(), "", [], {}
         self._in_cell = False
         self.feed(path.read_text(encoding="utf-8"))
+        self.words = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -89,8 +91,75 @@ def test_the_command_compares_every_run_below_a_folder(tmp_path):
     assert ["config.loss", "mse"] in page.rows
     assert ["train_loss", "0.5", "0.5"] in page.rows
     assert "Equal to 3 digits: run-9, run-10" in page.text
-    charts = ("train_loss", "f1_0", "f1_1", "samples_per_second")
-    assert list(page.images) == [f"Chart of {name}" for name in charts]
+    assert list(page.images) == ["Chart of train_loss", "Chart of samples_per_second"]
+    assert "f1_1 0.75 run-9 at update 32 0.75 run-10 at update 32" in page.words
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures that are drawn, as they are once saved."""
+    saved, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: (save(f, *a, **k), saved.append(f)))
+    return saved
+
+
+def test_training_and_validation_share_a_chart(tmp_path, figures):
+    sets = ["train_loss", "validation_a_loss", "validation_b_loss"]
+    plain = ["train_top_5", "validation_top_5", "validation_aux_top_5", "train_norm"]
+    history = [
+        {name: at + step / 4 for at, name in enumerate(sets + plain)} | {"step": step}
+        for step in (1, 2)
+    ]
+    history[1] |= {"train_f1": [0.5] * 5, "validation_f1": [0.25] * 5}
+    page = page_of(checkpoint_run(tmp_path / "run", history=history))
+    curves = [[line.get_ydata()[-1] for line in figure.axes[0].lines] for figure in figures]
+    assert dict(zip(page.images, curves, strict=True)) == {
+        "Chart of train_loss and validation_a_loss": [0.5, 1.5],
+        "Chart of train_loss and validation_b_loss": [0.5, 2.5],
+        "Chart of train_top_5 and validation_top_5": [3.5, 4.5],
+        "Chart of validation_aux_top_5": [5.5],
+        "Chart of train_norm": [6.5],
+        "Chart of train_f1 and validation_f1": [0.5, 0.25],
+    }
+    train, validation = figures[0].axes[0].lines
+    assert sum(train.get_color()) > sum(validation.get_color()) + 0.5  # Paler.
+
+
+def test_a_single_value_is_a_number_unless_another_run_has_a_curve(tmp_path):
+    history = [
+        {"step": 1, "skipped_updates": 0},
+        {"step": 2000, "skipped_updates": 0, "train_loss": 0.5, "validation_loss": 0.75},
+    ]
+    page = page_of(checkpoint_run(tmp_path / "short", history=history))
+    assert page.images == {}
+    assert "train_loss 0.5 at update 2,000 validation_loss 0.75 at update 2,000" in page.words
+    assert "skipped_updates 0 throughout" in page.words
+    checkpoint_run(tmp_path / "long")
+    assert "Chart of train_loss and validation_loss" in page_of(tmp_path).images
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        [(0, 1.25e-5), (100, 1.275e-5)],
+        [(1_000_001, -1.234561e-4), (1_000_009, -1.234569e-4)],
+        [(0, 1e-9), (2_500_000_000, 1e12)],
+        [(123_450, 123_456.1), (123_500, 123_456.2)],
+    ],
+)
+def test_tick_labels_are_whole_apart_and_true(tmp_path, figures, points):
+    chart({Run(0, tmp_path, "run"): points}, may_log=True)
+    (figure,) = figures
+    figure.draw_without_rendering()
+    for axis in (figure.axes[0].xaxis, figure.axes[0].yaxis):
+        low, high = axis.get_view_interval()
+        ticks = [tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
+        boxes = [tick.label1.get_window_extent() for tick in ticks]
+        assert len(boxes) > 1
+        assert all(figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
+        assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+        shown = [float(t.label1.get_text().replace("k", "e3").replace("M", "e6")) for t in ticks]
+        assert shown == pytest.approx([tick.get_loc() for tick in ticks], rel=1e-12, abs=0)
 
 
 def test_restarts_are_listed_with_the_goodput(tmp_path):
@@ -126,7 +195,7 @@ def test_logger_folders_read_as_the_checkpoint_folder_does(tmp_path):
 
 def test_names_and_values_stay_text(tmp_path):
     odd = "\"><script x='1'>$\\bad{$ &amp; 損失"
-    history = [{"step": 1, odd: math.nan, f"{odd}v": [1] * 9}]
+    history = [{"step": 1, odd: math.nan, f"{odd}v": [1] * 9}, {"step": 2, odd: 1, f"{odd}n": 7}]
     folder = checkpoint_run(tmp_path / odd, record(odd, **{odd: odd}), history)
     Image.new("L", (2, 2)).save(folder / "images" / f"{odd}.png")
     (folder / "images" / f"{odd}2.png").write_text("not a picture")
@@ -137,6 +206,7 @@ def test_names_and_values_stay_text(tmp_path):
     assert [f"config.{odd}", odd, "–"] in page.rows
     assert {odd, f"Chart of {odd}", f"Chart of {odd}v"} <= set(page.images)
     assert f"{odd}: 1 NaN or infinite, first at 1" in page.text
+    assert f"{odd}n 7 {odd} at update 2" in page.words
     assert f"{odd}2.png cannot be read" in page.text
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from PIL import Image
 
 from itw import __version__
 from itw.loggers.items import flatten
-from itw.tools.report.charts import chart, look
+from itw.tools.report.charts import PALE, chart, look
 from itw.tools.report.runs import Points, Run, natural, read_runs
 
 _THROUGHPUT = ("samples_per_second", "data_wait_seconds", "skipped_updates", "skipped_spikes")
@@ -41,18 +42,20 @@ def write_report(paths: Sequence[Path], output: Path) -> int:
     scalars = sorted(
         names.difference(*vectors.values()), key=lambda n: ("loss" not in n, natural(n))
     )
-    curves = [_card(name, series[name], may_log="loss" in name) for name in scalars]
-    curves += [_card(n, _last_vector(runs, keys), by_index=True) for n, keys in vectors.items()]
+    curves = [_card(shown, series, may_log="loss" in shown[-1]) for shown in _paired(scalars)]
+    last = {name: _last_vector(runs, keys) for name, keys in vectors.items()}
+    curves += [_card(shown, last, by_index=True) for shown in _paired(list(last))]
     settings = _settings(runs)
     template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         version=__version__,
         runs=runs,
         look=look,
+        pale=PALE,
         overview={run: _overview(run) for run in runs},
         restarts=[(run, _restarts(run), _goodput(run)) for run in runs if run.restarts],
         curves=curves,
-        speeds=[_card(n, series[n], from_zero=True) for n in _THROUGHPUT if n in series],
+        speeds=[_card([n], series, from_zero=True) for n in _THROUGHPUT if n in series],
         last_values={name: [_last_value(run, name) for run in runs] for name in scalars},
         strips=[(r, n, len(ps), _pictures(ps)) for r in runs for n, ps in r.images().items()],
         different={key: cells for key, cells in settings.items() if len(set(cells)) > 1},
@@ -120,13 +123,46 @@ def _last_value(run: Run, name: str) -> str | None:
     return _number(run.series[name][-1][1]) if name in run.series else None
 
 
-def _card(name: str, curves: Mapping[Run, Points], **how: bool) -> dict[str, Any]:
-    alike: dict[str, list[str]] = {}
-    for run, points in curves.items():
-        alike.setdefault(" ".join(f"{at}:{v:.3g}" for at, v in points), []).append(run.label)
-    bad = {run: [at for at, v in points if not math.isfinite(v)] for run, points in curves.items()}
-    source = _inline("svg+xml", chart(curves, **how))
-    return {"name": name, "source": source, "not_finite": bad, "alike": alike.values(), **how}
+def _paired(names: list[str]) -> list[list[str]]:
+    """The names in each card: a validation metric after the training one that it is compared to."""
+    trained = {name: _trained_as(name, names) for name in names}
+    return [
+        [behind, name] if behind else [name]
+        for name, behind in trained.items()
+        if name not in trained.values()
+    ]
+
+
+def _trained_as(name: str, names: list[str]) -> str | None:
+    """`train_loss` for `validation_loss`, and for a named set's `validation_NAME_loss`."""
+    split, *words = name.split("_")
+    for skipped in range(len(words) * (split == "validation")):
+        metric = "_".join(words[skipped:])
+        # Beside a plain validation_loss, validation_aux_loss is a metric and not a set.
+        if f"train_{metric}" in names and not (skipped and f"validation_{metric}" in names):
+            return f"train_{metric}"
+    return None
+
+
+def _card(
+    names: list[str], series: Mapping[str, Mapping[Run, Points]], **how: bool
+) -> dict[str, Any]:
+    """A chart of one name or of a pair, or plain numbers if no run's value ever changes."""
+    lines = [(run, name, points) for name in names for run, points in series[name].items()]
+    bad = [(run, name, [at for at, v in ps if not math.isfinite(v)]) for run, name, ps in lines]
+    card = {"names": names, "not_finite": bad, **how}
+    if not how.get("by_index") and all(len({str(v) for _, v in ps}) == 1 for *_, ps in lines):
+        numbers = [(run, name, _number(ps[0][1]), ps[0][0], ps[-1][0]) for run, name, ps in lines]
+        return card | {"numbers": numbers}
+    rounded: dict[Run, str] = defaultdict(str)
+    for run, name, points in lines:
+        rounded[run] += name + " ".join(f"{at}:{v:.3g}" for at, v in points)
+    alike = defaultdict(list)
+    for run, text in rounded.items():
+        alike[text].append(run.label)
+    behind = series[names[0]] if len(names) > 1 else None
+    source = _inline("svg+xml", chart(series[names[-1]], behind=behind, **how))
+    return card | {"source": source, "alike": alike.values()}
 
 
 def _pictures(paths: list[Path]) -> list[dict[str, Any]]:
