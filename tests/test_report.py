@@ -92,7 +92,7 @@ def test_the_command_compares_every_run_below_a_folder(tmp_path):
     assert ["train_loss", "0.5", "0.5"] in page.rows
     assert "Equal to 3 digits: run-9, run-10" in page.text
     assert list(page.images) == ["Chart of train_loss", "Chart of samples_per_second"]
-    assert "f1_1 0.75 run-9 at update 32 0.75 run-10 at update 32" in page.words
+    assert "f1_1 0.75 at update 32, in every run" in page.words
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def chart(
             axes.set_ylim(0, max(drawn) * 1.08 or 1)
         elif may_log and drawn and 0 < min(drawn) * 200 < max(drawn):
             axes.set_yscale("log")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=True, min_n_ticks=1))
         axes.xaxis.set_major_formatter(_Ticks())
         axes.yaxis.set_major_formatter(_Ticks())
         axes.set_xlabel("index" if by_index else "updates")

@@ -152,8 +152,7 @@ def _card(
     bad = [(run, name, [at for at, v in ps if not math.isfinite(v)]) for run, name, ps in lines]
     card = {"names": names, "not_finite": bad, **how}
     if not how.get("by_index") and all(len({str(v) for _, v in ps}) == 1 for *_, ps in lines):
-        numbers = [(run, name, _number(ps[0][1]), ps[0][0], ps[-1][0]) for run, name, ps in lines]
-        return card | {"numbers": numbers}
+        return card | {"numbers": {name: _numbers(series[name]) for name in names}}
     rounded: dict[Run, str] = defaultdict(str)
     for run, name, points in lines:
         rounded[run] += name + " ".join(f"{at}:{v:.3g}" for at, v in points)
@@ -163,6 +162,15 @@ def _card(
     behind = series[names[0]] if len(names) > 1 else None
     source = _inline("svg+xml", chart(series[names[-1]], behind=behind, **how))
     return card | {"source": source, "alike": alike.values()}
+
+
+def _numbers(curves: Mapping[Run, Points]) -> dict[tuple[str, str], list[Run]]:
+    """Each value, and when it held, with the runs that have it."""
+    found = defaultdict(list)
+    for run, points in curves.items():
+        at, value = points[0]
+        found[_number(value), "throughout" if points[1:] else f"at update {at:,}"].append(run)
+    return found
 
 
 def _pictures(paths: list[Path]) -> list[dict[str, Any]]:
