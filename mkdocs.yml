@@ -40,46 +40,55 @@ plugins:
             show_signature_annotations: true
             show_source: false
 
-# The hook adds the README as the first page, and the reference as the last section.
+# The hook makes index.md from the README, and adds the API's pages to the Reference section.
 nav:
   - index.md
-  - Training:
+  - Tutorial: tutorial.md
+  - How-to guides:
+      - troubleshooting.md
+      - Switching to itw:
+          - from-lightning.md
+          - from-accelerate.md
+          - from-itwinai.md
+      - Training:
+          - data.md
+          - callbacks.md
+          - logging.md
+          - optimizers.md
+          - lbfgs.md
+          - ema.md
+          - freezing.md
+          - weights.md
+          - precision.md
+      - Kinds of model:
+          - pretrained.md
+          - scientific-models.md
+          - gan.md
+          - lightning.md
+      - Long runs and clusters:
+          - checkpoints.md
+          - remote-storage.md
+          - slurm.md
+          - restarts.md
+          - containers.md
+      - Checking and comparing:
+          - verify.md
+          - scaling.md
+          - report.md
+  - Reference:
       - trainer.md
       - configuration.md
       - config-files.md
-      - data.md
-      - callbacks.md
-      - weights.md
-      - optimizers.md
-      - ema.md
-      - freezing.md
-      - lbfgs.md
-      - precision.md
-      - pretrained.md
-      - scientific-models.md
-      - logging.md
-      - gan.md
-      - lightning.md
-  - Many workers:
       - strategies.md
       - features.md
+      - cli.md
+      - checkpoint-format.md
+      - process.md
+  - Explanation:
+      - concepts.md
       - same-result.md
       - bitwise.md
-      - checkpoints.md
-      - remote-storage.md
-      - checkpoint-format.md
       - faults.md
-      - restarts.md
-      - process.md
-      - slurm.md
-      - containers.md
-  - The command:
-      - cli.md
-      - verify.md
-      - scaling.md
-      - report.md
-  - The project:
       - performance.md
-      - from-itwinai.md
       - architecture.md
       - testing.md

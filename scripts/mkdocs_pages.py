@@ -14,7 +14,8 @@ PAGES = ("trainers", "config", "callbacks", "strategies", "loggers", "other", "e
 
 
 def on_config(config):
-    config.nav.append({"Reference": [f"reference/{page}.md" for page in PAGES]})
+    (reference,) = (e["Reference"] for e in config.nav if isinstance(e, dict) and "Reference" in e)
+    reference.append({"Python API": [f"reference/{page}.md" for page in PAGES]})
 
 
 def on_files(files, config):
@@ -39,6 +40,8 @@ def on_page_markdown(markdown, page, **_):
         target = (folder / path).resolve()
         if not target.exists():
             raise PluginError(f"{page.file.src_uri} links to {path}, which does not exist.")
+        if target == ROOT / "README.md":
+            return f"[{text}](index.md{anchor})"
         if target.is_relative_to(ROOT / "docs"):
             return f"[{text}]({target.relative_to(ROOT / 'docs')}{anchor})"
         shown = target.relative_to(ROOT)

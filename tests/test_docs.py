@@ -1,16 +1,28 @@
 """The examples in the README and docs/ run, and the reference is complete."""
 
+import ast
 import json
 import re
+import shlex
+import shutil
 import sys
 
 import pytest
+import torch
 
 import itw
 from tests import test_mnist
 from tests.cli import test_verify
 from tests.support import problems as p
 from tests.support import trackers
+from tests.support.manual import (
+    TUTORIAL,
+    TUTORIAL_FILES,
+    assert_shows,
+    blocks,
+    side,
+    tutorial_steps,
+)
 from tests.support.needs import need_module
 from tests.support.processes import BIN, ROOT, run, run_as_typed
 
@@ -23,10 +35,11 @@ WRITTEN = {
     "restarts.md": "outputs/mnist/model.pt",
     "scaling.md": "scaling",
 }
-
-
-def blocks(page, *languages):
-    return re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", page.read_text(), re.M | re.S)
+# As `python FILE` does, but in a process that has torch already.
+AS_PYTHON = """import runpy, sys
+sys.path.insert(0, "")
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 def commands(page):
@@ -51,6 +64,68 @@ def test_python_examples_run_on_two_workers(pools, tmp_path, page):
     code = "\n".join(blocks(page, "python"))
     ran = pools[2].run(lambda: exec(code, {"__name__": "example"}) or True, tmp_path)
     assert ran == [True, True] and "Traceback" not in pools[2].output
+
+
+def test_the_tutorial_shows_its_files():
+    (diff,), (callback,) = blocks(TUTORIAL, "diff"), blocks(TUTORIAL, "py")
+    assert side(diff, "-") == (TUTORIAL_FILES / "plain.py").read_text()
+    assert side(diff, "+") == (TUTORIAL_FILES / "train.py").read_text()
+    assert callback in (TUTORIAL_FILES / "crash.py").read_text()
+
+
+def test_the_tutorial_prints_what_it_shows(forked, tmp_path):
+    shutil.copytree(TUTORIAL_FILES, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "python.py").write_text(AS_PYTHON)
+    *local, _, _ = tutorial_steps().items()  # tests/slurm has the last two.
+    for command, shown in local:
+        program, *words = shlex.split(command)
+        with forked(
+            "python.py" if program == "python" else BIN / program, *words, cwd=tmp_path
+        ) as c:
+            assert c.wait() == (137 if "crash.py" in words else 0), c.output
+        assert_shows(c.output, shown)
+        if "--resume" in words:
+            assert "Epoch 1/4" not in c.output
+    first, *others = map(itw.load_weights, sorted(tmp_path.glob("checkpoints/run-*")))
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("peer", ["lightning", "accelerate"])
+def test_a_ported_script_trains_the_weights_of_the_original(forked, pools, tmp_path, peer):
+    need_module(peer)
+    (diff,) = blocks(ROOT / f"docs/from-{peer}.md", "diff")
+    (tmp_path / "before.py").write_text(f"{side(diff, '-')}torch.save(model.state_dict(), 'w.pt')")
+    with forked("before.py", cwd=tmp_path) as before:
+        assert before.wait() == 0, before.output
+    code = side(diff, "+")
+    (after,) = pools[1].run(
+        lambda: exec(code, names := {}) or names["model"].state_dict(), tmp_path
+    )
+    torch.testing.assert_close(after, torch.load(tmp_path / "w.pt"), rtol=0, atol=1e-5)
+
+
+def messages_in(path):
+    """A file's strings, with a mark where an f-string has a value. Docstrings are left out."""
+    if path.suffix == ".sh":
+        return re.findall(r'itw_(?:say|fail) "(.*)', path.read_text())
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [
+        "".join(str(p.value) if isinstance(p, ast.Constant) else "…" for p in parts)
+        for node in nodes
+        if isinstance(node, ast.Constant | ast.JoinedStr) and node not in docstrings
+        for parts in [getattr(node, "values", [node])]
+    ]
+
+
+def test_every_message_of_the_troubleshooting_page_is_in_the_source():
+    files = [*ROOT.glob("itw/**/*.py"), *ROOT.glob("itw/**/*.sh")]
+    source = "\0".join(message for path in files for message in messages_in(path))
+    lines = (ROOT / "docs/troubleshooting.md").read_text().splitlines()
+    quoted = [line.split("`")[1] for line in lines if re.match(r"\| (?!Message)", line)]
+    assert len(quoted) > 30
+    patterns = {message: re.escape(message).replace("…", "[^\0]+") for message in quoted}
+    assert [message for message in quoted if not re.search(patterns[message], source)] == []
 
 
 LIGHTNING_PACKAGE = """
