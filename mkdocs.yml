@@ -42,7 +42,7 @@ plugins:
 
 # The hook makes index.md from the README, and adds the API's pages to the Reference section.
 nav:
-  - index.md
+  - Overview: index.md
   - Tutorial: tutorial.md
   - How-to guides:
       - troubleshooting.md
