@@ -66,6 +66,7 @@ nav:
           - gan.md
           - lightning.md
       - Long runs and clusters:
+          - layouts.md
           - checkpoints.md
           - remote-storage.md
           - slurm.md

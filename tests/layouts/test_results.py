@@ -1,5 +1,7 @@
 """On four workers, every layout gives what plain PyTorch gives."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -245,6 +247,23 @@ def test_the_other_engines_options(four, label, strategy):
 
     for weights, _ in four(lambda: p.fit(m.trainer(strategy, callbacks=[Look()]), m.rings())):
         p.assert_same(weights, m.plain()[0])
+
+
+def test_the_guard_for_gpus_counts_a_split_sample_once(four):
+    def work():
+        with mock.patch("itw.loop.deferred_guard.DEVICE_TYPES", ("cpu",)):
+            config = {"optimizer": "adamw", "optim_lr": 0.01, "optim_options": {"eps": 1e-3}}
+            trainer = m.trainer("sample-ddp", config=config)
+            return p.fit(trainer, m.rings()), type(trainer._run_parts.updater.guard).__name__
+
+    optimizer = torch.optim.AdamW((model := m.Net()).parameters(), 0.01, eps=1e-3, weight_decay=0)
+    expected, losses = m.plain(model, optimizer=optimizer)
+    for (weights, history), guard in four(work):
+        assert guard == "DeferredGuard"
+        p.assert_same(weights, expected)
+        assert history.train_loss.item() == pytest.approx(
+            (10 * sum(losses[:2]) + 3 * losses[2]) / 23
+        )
 
 
 def test_a_gan_whose_plan_names_layers_of_only_one_network(four):

@@ -126,6 +126,8 @@ def _own_plans(module: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
 
 
 def _is_plain(layer: Any) -> bool:
+    if not isinstance(layer, nn.Linear | nn.Embedding):
+        return False
     if type(layer).forward is nn.Embedding.forward:
         plain = not (layer.sparse or layer.max_norm or layer.scale_grad_by_freq)
     else:
