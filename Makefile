@@ -59,6 +59,7 @@ containers: setup
 ## The figures in docs/performance.md. Run it on an idle machine.
 bench: setup
 	$(TWO_WORKERS) benchmarks/speed.py
+	$(TWO_WORKERS) benchmarks/host_time.py
 	$(TWO_WORKERS) benchmarks/growth.py
 	$(TWO_WORKERS) benchmarks/check_cost.py
 	$(TWO_WORKERS) benchmarks/ema_cost.py

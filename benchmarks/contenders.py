@@ -67,6 +67,26 @@ def by_hand_placed(task: Task) -> nn.Module:
         return by_hand_ddp(task)
 
 
+def expert(task: Task) -> nn.Module:
+    """All that a DDP loop can be tuned by, and no guard: not even a look at the loss."""
+    job, model = itw.TorchDDPStrategy().job, task.model.to(task.device)
+    if dist.get_world_size() > 1:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    own = cores.share_of(job.members, job.rank, torch.get_num_threads())
+    with patient_gloo(), cores.bound_to(own if task.device.type == "cpu" else set()):
+        for epoch in range(task.epochs):
+            generator = torch.Generator().manual_seed(epoch)
+            order = torch.randperm(len(task.dataset), generator=generator)
+            for rows in order[job.rank :: job.world_size].split(task.batch_size):
+                batch = (
+                    each.index_select(0, rows).to(task.device) for each in task.dataset.tensors
+                )
+                _plain_step(model, optimizer, *batch)
+            task.epoch_ended()
+    return model
+
+
 def by_hand_fsdp(task: Task) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -196,6 +216,7 @@ def limit(task: Task) -> nn.Module:
 CONTENDERS: dict[str, Callable[[Task], nn.Module]] = {
     "by hand, ddp": by_hand_ddp,
     "by hand, ddp, threads placed": by_hand_placed,
+    "expert": expert,
     "itw": with_itw,
     "itw, channels_last": partial(with_itw, channels_last=True),
     "itw, compile": partial(with_itw, compile=True),
@@ -220,4 +241,4 @@ BASELINES = {
     "itw, fsdp, ema": "itw, fsdp",
     "itw, accelerate": "accelerate",
 }
-"""What a contender is compared with, where that is not the hand-written DDP loop."""
+"""What a contender is compared with, where that is not the plain and the expert's DDP loop."""

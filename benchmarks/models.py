@@ -23,6 +23,11 @@ def cnn() -> nn.Module:
     )
 
 
+def many_tensors(count: int) -> nn.Module:
+    """So small that an update is all host time."""
+    return nn.Sequential(*(nn.LayerNorm(4) for _ in range(count // 2)))
+
+
 class Transformer(nn.Module):
     def __init__(self, width: int = 128, depth: int = 2, norm_first: bool = False) -> None:
         super().__init__()

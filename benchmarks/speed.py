@@ -31,6 +31,7 @@ ONLY_FOR = {
     },
     "accelerate": list(WORKLOADS),
     "itw, fsdp, ema": ["transformer"],
+    "expert": ["mlp", "cnn", "transformer", *FOR_GPUS],
 }
 
 
@@ -59,10 +60,11 @@ def table(title: str, speeds: dict[str, list[float]]) -> str:
     """Ratios are taken within each round, so that slow drift of the machine cancels out."""
     lines = [f"\n{title}", "| Contender | Samples/s | Ratio (range) | Over |", "|---|---|---|---|"]
     for name, own in speeds.items():
-        baseline = BASELINES.get(name, "by hand, ddp")
-        ratios = [a / b for a, b in zip(own, speeds.get(baseline, own), strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        lines.append(f"| {name} | {statistics.median(own):,.0f} | {ratio} | {baseline} |")
+        baselines = [BASELINES[name]] if name in BASELINES else ["by hand, ddp", "expert"]
+        for baseline in filter(speeds.__contains__, baselines):
+            ratios = [a / b for a, b in zip(own, speeds[baseline], strict=True)]
+            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+            lines.append(f"| {name} | {statistics.median(own):,.0f} | {ratio} | {baseline} |")
     return "\n".join(lines)
 
 

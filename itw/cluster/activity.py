@@ -38,7 +38,11 @@ ADVICE: dict[Activity, str] = {
     ),
 }
 
-_MODULES = ("torch.distributed.distributed_c10d", "itw.strategies.collectives")
+_MODULES = (
+    "torch.distributed.distributed_c10d",
+    "itw.strategies.collectives",
+    "itw.cluster.butterfly",
+)
 _COLLECTIVE = re.compile("^barrier|reduce|gather|broadcast|scatter|all_to_all|sum_in_place")
 _LOOKS = 4
 _declared: Activity = ""

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import itertools
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -58,6 +59,8 @@ class Job:
             self.store = rendezvous.move_to_main(self._meeting, self.rank, LOOPBACK)
 
         self.engine_calls = 0
+        self._counting = threading.Lock()
+        self._held_count: int | None = None
         self._world: Any = None
         self._begun: dict[int, int] = {}
         self._subgroups: dict[tuple[Any, str | None], Any] = {}
@@ -147,6 +150,17 @@ class Job:
                 )
         return self._subgroups[key]
 
+    @contextlib.contextmanager
+    def as_one_collective(self) -> Iterator[None]:
+        """For exchanges between pairs, which torch would count differently on each worker."""
+        self._held_count = self._calls() + 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self.engine_calls += self._held_count - self._count_calls()
+                self._held_count = None
+
     def everyone_arrives(self, seconds: float) -> bool:
         """Like a barrier, but returns False if some worker does not make the same call in time."""
         key = f"arrival{self._arrivals}"
@@ -210,6 +224,11 @@ class Job:
 
     def _calls(self) -> int:
         """Collectives begun so far. A worker that waits for another has begun more than it."""
+        with self._counting:  # The watchdog's thread asks too.
+            counted = self._count_calls()
+            return self._held_count or counted
+
+    def _count_calls(self) -> int:
         groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         for group in groups:
             if group.size() == self.world_size > 1:

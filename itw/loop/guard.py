@@ -21,11 +21,12 @@ from itw.loop.state import TrainingState
 from itw.messages import warn
 from itw.optim.scaling import LossScale
 from itw.strategies.base import TorchDistributedStrategy
-from itw.strategies.gradients import squared_norm
+from itw.strategies.gradients import read_squared_norm, squared_norm
 from itw.strategies.replica import Replica
 from itw.strategies.shards import shard_of
 
 _MOST_SKIPS_IN_A_ROW = 100
+_LARGEST_RIDING = 1e30
 BAD_GRADIENT = "The gradient is not finite"
 Terms = float | list[float]
 """A worker's part of a sum: one number, or one for each of its micro-batches."""
@@ -61,6 +62,10 @@ class Guard:
         self._warned = False
         self.spike_rule: SpikeRule | None = setting(self.config, "skip_loss_spikes")
         self._last_spike = 0
+        self._buffers_change: bool | None = None
+        """Whether the last update wrote to a buffer. None until there has been one."""
+        self._missed_change = False
+        """Whether its backward pass did, which was too late for the rider."""
 
     @property
     def loss_scale(self) -> float:
@@ -76,13 +81,28 @@ class Guard:
         if self.config.on_nonfinite == "raise" and sound and not self.spike_rule:
             step.count_in(self.metrics)
 
+    def send_ahead(self, phase: Phase) -> None:
+        """Before the last backward pass: let the gradients carry what `exchange` would."""
+        rider = phase.replicas[0].rider if len(phase.replicas) == 1 else None
+        if rider is None or phase.is_search or self._buffers_change is None:
+            return
+        weight = seen = loss = 0.0
+        for step in phase.steps if self.strategy.worker_mesh.leads else ():
+            weight += step.weight
+            if step.weight and step.loss is not None:
+                seen, loss = seen + step.weight, loss + float(step.loss) * step.weight
+        # Only whole weights can be freed of the rounding again.
+        is_usual = weight % 1 == seen % 1 == 0 and abs(loss) + weight < _LARGEST_RIDING
+        is_usual &= not (
+            self.requests.has_news() or self._buffers_change or self._buffers_changed()
+        )
+        rider.load((0, weight, seen, loss) if is_usual else (1, 0, 0, 0))
+        phase.rider = rider
+
     def check(self, phase: Phase) -> Verdict:
         """A collective. An accepted phase is counted in the metrics, or left for its search to."""
         scale, local = self.loss_scale, [] if phase.stepped_manually else phase.gradients()
-        losses = [float(step.loss) * step.weight for step in phase.counted()]
-        own_square = math.nan if phase.withheld else self.own_square(phase.replicas, local)
-        own_seen = [step.weight for step in phase.counted()]
-        loss, square, seen = self.exchange(phase, losses, own_square, own_seen)
+        loss, square, seen = self._totals(phase, local)
 
         # First, since a spike's gradient may overflow, which says nothing about the loss scale.
         if self.spike_rule and seen and self._skips_spike(phase, loss / seen, self.spike_rule):
@@ -92,7 +112,7 @@ class Guard:
             self.models.buffers.restore()
             if math.isfinite(loss) and self.scaler and self.scaler.back_off():
                 return Verdict(accepted=False)
-            return self._reject(phase, sum(losses))
+            return self._reject(phase, sum(phase.weighted_losses()))
         if not phase.weight:
             self._skips_in_a_row = 0
             return Verdict(accepted=False)
@@ -105,6 +125,18 @@ class Guard:
         if not phase.is_search:
             self.count(phase, verdict)
         return verdict
+
+    def _totals(self, phase: Phase, local: list[Tensor]) -> list[float]:
+        """The weighted loss, the squared norm, and the weight of the losses that were shown."""
+        if phase.rider:
+            unusual, weight, seen, loss = phase.rider.take()
+            if not unusual:  # Every worker has the whole gradient, so nothing is left to send.
+                phase.weight = round(weight)
+                self._buffers_change = self._missed_change = self._buffers_changed()
+                return [loss, read_squared_norm(local), round(seen)]
+        own_square = math.nan if phase.withheld else self.own_square(phase.replicas, local)
+        own_seen = [step.weight for step in phase.counted()]
+        return self.exchange(phase, phase.weighted_losses(), own_square, own_seen)
 
     def count(self, phase: Phase, verdict: Verdict) -> None:
         """Add a phase that is applied to the metrics."""
@@ -160,11 +192,12 @@ class Guard:
         return float(squared_norm(local))
 
     def exchange(self, phase: Phase, *numbers: Terms) -> list[float]:
-        """The update's one small collective. It sets the phase's weight, and sums `numbers`."""
+        """One small collective. It sets the phase's weight, and sums `numbers`."""
         buffers = self.models.buffers
-        changed: float = self._buffers_changed()
+        changed: float = self._buffers_changed() or self._missed_change
         own = [phase.own_weights(), changed, changed and buffers.reshaped(), *numbers]
         phase.weight, changed, reshaped, *sums = self.total(len(phase.steps), own)
+        self._buffers_change, self._missed_change = bool(changed), False
         if reshaped:
             buffers.require_same_shapes(self.strategy)
         if changed:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from itw.loop.micro_batches import MicroStep
 from itw.strategies.replica import Replica
+from itw.strategies.rider import Rider
 
 
 @dataclass
@@ -34,12 +35,17 @@ class Phase:
     is_trial: bool = False
     """Whether it repeats the micro-batches at a point that L-BFGS tries, and is not counted."""
     undone: bool = False
+    rider: Rider | None = None
+    """What carries its weight and loss along with the gradients, if anything does."""
 
     def own_weights(self) -> list[float]:
         return [step.weight for step in self.steps]
 
     def counted(self) -> list[MicroStep]:
         return [step for step in self.steps if step.weight and step.loss is not None]
+
+    def weighted_losses(self) -> list[float]:
+        return [float(step.loss) * step.weight for step in self.counted()]
 
     def gradients(self) -> list[Tensor]:
         return [gradient for replica in self.replicas for gradient in replica.gradients()]

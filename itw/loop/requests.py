@@ -27,14 +27,24 @@ class Requests:
         """For what every worker decides alike, which needs no exchange."""
         self._agreed.setdefault(what, []).append(detail)
 
+    def has_news(self) -> bool:
+        """Whether this worker has a request for the others, such as one from a signal."""
+        listening = not self.interrupted and self.interruptions
+        if (
+            listening
+            and (reason := listening.reason())
+            and ("interrupt", reason) not in self._asked
+        ):
+            self.ask("interrupt", reason)
+        return bool(self._asked)
+
     def exchange(self, numbers: Sequence[float] = (), *, listen: bool = True) -> list[float]:
         """Sum `numbers` over the workers. Requests ride along as one flag, and rarely cost more.
 
         Without `listen`, a signal or the time limit is left for the next exchange.
         """
-        listening = listen and not self.interrupted and self.interruptions
-        if listening and (reason := listening.reason()):
-            self.ask("interrupt", reason)
+        if listen:
+            self.has_news()
         totals = [float(len(self._asked)), *numbers]
         if self._peers.is_distributed:
             totals = self._peers.sum_in_place(torch.tensor(totals, dtype=torch.float64)).tolist()

@@ -134,6 +134,8 @@ class Updater:
         if self.phase.is_search:
             step.objective = step.objective + loss.detach().double()
         self.hooks.on_stage_end("forward")
+        if self.strategy.runtime.syncs:
+            self.guard.send_ahead(self.phase)
         with without_autocast(self.strategy.device()):
             self.strategy.backward(loss, self.phase.replicas)
         self.hooks.on_stage_end("backward")

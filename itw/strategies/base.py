@@ -355,7 +355,7 @@ class TorchDistributedStrategy(StrategyCore, MovedToRuntime):
                 f"{tuple(loss.shape)} and requires_grad={loss.requires_grad}. Return its mean, "
                 "and do not detach it."
             )
-        if not self.is_filler:
+        if self.worker_mesh.partners.size > 1 and not self.is_filler:
             partners.require_alike(self, "The loss", loss)
         scaled = loss if self.runtime.scale == 1 else loss * self.runtime.scale
         for replica in replicas:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from itw.cluster import butterfly
 from itw.cluster.job import Job
 from itw.cluster.mesh import Group, Mesh
 from itw.errors import ConfigurationError, WorkerError, WorkerMismatchError, unknown_name
@@ -211,11 +212,9 @@ class Collectives(ABC):
         """
         if self.job.world_size > 2 and tensor.numel() <= _FEW_NUMBERS:
             # gloo's all-reduce goes round a ring twice, one worker after another.
-            parts = [torch.empty_like(tensor) for _ in self.job.members if self.is_main_worker]
-            dist.gather(tensor, parts or None, 0, group=self._control())
-            if parts:
-                tensor.copy_(torch.stack(parts).sum(0))
-            dist.broadcast(tensor, 0, group=self.job.control)
+            control, job = self._control(), self.job
+            with job.as_one_collective():
+                butterfly.all_reduce(tensor, control, job.rank, job.world_size)
         elif self.is_distributed:
             self._control().allreduce([tensor]).wait()
         return tensor

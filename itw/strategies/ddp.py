@@ -17,6 +17,7 @@ from itw.strategies import _compat
 from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
 from itw.strategies.modules import Holder
 from itw.strategies.replica import Replica, unused_parameters_error
+from itw.strategies.rider import SLOTS, Rider
 from itw.strategies.sparse import posing_as_dense, sparse_layers
 
 
@@ -75,6 +76,8 @@ class DDPReplica(Replica):
     engine: Any = None
     _is_prepared = False
     _last_pass: int | None = None
+    _buckets: tuple[int, list[Tensor]] = 0, []
+    """Where the first gradient lay when they were found, and DDP's buffers."""
 
     def _wrap(self) -> None:
         super()._wrap()
@@ -95,8 +98,18 @@ class DDPReplica(Replica):
         for parameter in map(self.originals.__getitem__, self.trained):
             if parameter not in left_to_ddp:
                 self.sparse.watch(parameter, parameter)
+        holder, first = Holder(self.module), self.originals[self.trained[0]]
+        # The user's own step might change a gradient or the loss after the backward pass.
+        is_plain = not (
+            self.runtime.arms_in_forward or self.options.find_unused_parameters or layers
+        )
+        self._is_plain = is_plain
+        # Reading a GPU's numbers back would make the host wait for it.
+        is_exact = first.dtype in (torch.float32, torch.float64) and not self.reduce_dtype
+        if is_plain and is_exact and first.is_cpu and self.runtime.has_one_model:
+            self.rider = holder.rider = Rider(first, self.strategy.global_world_size())
         with posing_as_dense([] if sends_rows else layers):
-            return self._make_engine(Holder(self.module))
+            return self._make_engine(holder)
 
     def _make_engine(self, holder: Holder) -> nn.Module:
         return DistributedDataParallel(holder, init_sync=False, **self._engine_options())
@@ -110,6 +123,11 @@ class DDPReplica(Replica):
             return result
         self.check_reduced()
         self._is_prepared = self.engine.require_backward_grad_sync = self.runtime.syncs
+        if self._is_plain and isinstance(self.engine, DistributedDataParallel):
+            if not self._is_prepared:
+                return result
+            _compat.ddp_prepare_backward(self.engine)  # All that its forward pass would do here.
+            return self.rider.attach(result) if self.rider else result
         tensors = self.engine(lambda: tensors_in(result))
         for tensor in tensors if self.runtime.arms_in_forward else ():
             if tensor.requires_grad:
@@ -144,6 +162,18 @@ class DDPReplica(Replica):
             names = [self.names[at] for at in self.trained if self.parameters[at].grad is None]
             raise unused_parameters_error(names or ["some parameters"], self.strategy.global_rank())
 
+    def gradients(self) -> list[Tensor]:
+        """As DDP's few buffers where that can be, however many parameters there are."""
+        first = self.parameters[self.trained[0]].grad if self.trained else None
+        if first is None or not (
+            self._is_prepared and self._is_plain and self.options.gradient_as_bucket_view
+        ):
+            return super().gradients()
+        if self._buckets[0] != first.data_ptr():  # DDP makes them anew after the first pass.
+            spare = SLOTS if self.rider else 0
+            self._buckets = first.data_ptr(), _whole_buffers(super().gradients(), spare)
+        return self._buckets[1] or super().gradients()
+
     def bears_frozen(self) -> bool:
         return bool(self.options.find_unused_parameters)
 
@@ -152,7 +182,15 @@ class DDPReplica(Replica):
 
     def _stop_engine(self) -> None:
         _compat.ddp_remove_hooks(self.engine)
-        self.engine = None
+        self.engine, self._buckets = None, (0, [])
+
+
+def _whole_buffers(views: list[Tensor], spare: int) -> list[Tensor]:
+    """The memory that these are views of; or nothing, if it has over `spare` other elements."""
+    firsts = {view.untyped_storage().data_ptr(): view for view in views}
+    buffers = [view.new_empty(0).set_(view.untyped_storage()) for view in firsts.values()]
+    others = sum(map(len, buffers)) - sum(view.numel() for view in views)
+    return buffers if others <= spare else []
 
 
 def _average_rounded(dtype: torch.dtype | None, bucket: dist.GradBucket) -> Future[Tensor]:

@@ -19,6 +19,13 @@ def squared_norm(gradients: list[Tensor]) -> Tensor:
     return norms.dot(norms)
 
 
+def read_squared_norm(gradients: list[Tensor]) -> float:
+    """The same as a number. On a CPU, a flat buffer's dot product is several times as fast."""
+    if all(each.is_cpu and each.ndim == 1 and each.dtype is torch.float for each in gradients):
+        return sum(each.dot(each).item() for each in gradients)
+    return float(squared_norm(gradients))
+
+
 def scale(gradients: list[Tensor], factor: float) -> None:
     """Multiply the gradients in place."""
     if gradients and factor != 1:

@@ -35,6 +35,8 @@ class LoopState:
         """Whether the next backward pass averages the gradients over the workers."""
         self.arms_in_forward = True
         """Needed where the user may call `loss.backward()` rather than `backward(loss)`."""
+        self.has_one_model = False
+        """Whether every backward pass will reach the model that is about to be distributed."""
         self.before_wrap: Callable[[nn.Module, list[Optimizer]], None] = lambda *_: None
         self.on_manual_step: Callable[[Any], None] = lambda replica: None
         """Called with the replica whose optimizer the user's code is about to step."""

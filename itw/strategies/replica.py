@@ -1,7 +1,10 @@
 """One worker's copy, or shard, of a model and its optimizers: what an engine implements."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from itw.strategies.core import StrategyCore, StrategyOptions
 from itw.strategies.modules import callable_parts, safe_to_hook
 from itw.strategies.precision import HALF_TYPES, keep_running, worth_halving
 from itw.strategies.pretrained import generate_in_step
+from itw.strategies.rider import Rider
 from itw.strategies.scripted import allow_hooks
 from itw.strategies.shards import Shard, cut, join_shards, shard_of, stepped_by
 from itw.strategies.sparse import SparseGradients
@@ -40,6 +44,8 @@ class Replica:
     shards_gradients = False
     has_dtensors = False
     """Whether the shards that its optimizers hold know that they are shards."""
+    rider: Rider | None = None
+    """For an engine that can carry a few numbers along with the gradients."""
     is_guest = False
     """Whether it is a frozen model that a trainer handed over only to have it sharded."""
     is_rebuilt = False
@@ -175,8 +181,8 @@ class Replica:
         """Drop the gradients."""
         self._armed = False
         self.sparse.forget_rows()
-        for parameter in self.parameters:
-            parameter.grad = None
+        # No Python runs for each parameter, here or anywhere in a default update.
+        deque(map(setattr, self.parameters, repeat("grad"), repeat(None)), maxlen=0)
 
     def settle(self) -> None:
         """Put gathered parameters away, so that the shards are the only copy of the weights."""
@@ -263,12 +269,12 @@ class Replica:
                 "An optimizer's parameter groups changed where the engine cannot follow. "
                 + self._when_to_change()
             )
-        for at in self._frozen:
-            if self.parameters[at].requires_grad and type(self) is not Replica:
-                raise UnsupportedError(
-                    f"{self.names[at]} was unfrozen where the engine cannot follow, so its "
-                    f"gradient is not averaged. {self._when_to_change()}"
-                )
+        frozen = map(self.parameters.__getitem__, self._frozen if type(self) is not Replica else ())
+        for at in compress(self._frozen, map(attrgetter("requires_grad"), frozen)):
+            raise UnsupportedError(
+                f"{self.names[at]} was unfrozen where the engine cannot follow, so its "
+                f"gradient is not averaged. {self._when_to_change()}"
+            )
 
     def _when_to_change(self) -> str:
         if self.runtime.in_trainer:

@@ -55,7 +55,10 @@ def distribute(strategy: TorchDistributedStrategy, inventory: Inventory, *, trai
                 "strategy.distributed() too, or leave that call to the trainer."
             )
     holdings |= {name: stepped_by(optimizer) for name, optimizer in optimizers.items()}
-    for names in _connected(holdings):
+    connected = _connected(holdings)
+    trained = [names for names in connected if not optimizers.keys().isdisjoint(names)]
+    runtime.has_one_model = len(trained) == 1 and not runtime.replicas
+    for names in connected:
         members = {name: modules[name] for name in names if name in modules}
         if steppers := [optimizers[name] for name in names if name in optimizers]:
             strategy.distributed(as_one(members), steppers)

@@ -1,0 +1,37 @@
+"""Sum a few numbers over the workers inside the gradients' own all-reduce."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+SLOTS = 4
+
+
+class Rider(nn.Module):
+    """A parameter that the engine takes for part of the model. Its gradient is the numbers."""
+
+    def __init__(self, like: Tensor, workers: int) -> None:
+        super().__init__()
+        self._workers = workers
+        # Of the gradients' type, or it would get a bucket and a collective of its own.
+        self.slots = nn.Parameter(like.new_zeros(SLOTS))
+        self._values = like.new_zeros(SLOTS)
+        self._numbers = self._values.numpy()
+
+    def load(self, numbers: Sequence[float]) -> None:
+        """For the next backward pass that is averaged. Others carry zeros."""
+        self._numbers[:] = numbers
+
+    def attach(self, loss: Tensor) -> Tensor:
+        """The same loss, whose backward pass also gives this parameter its gradient."""
+        self.slots.grad = None
+        return torch.add(loss, self.slots.dot(self._values))
+
+    def take(self) -> list[float]:
+        """The sums, to rounding. Zeros take their place, so that they do not count in a norm."""
+        assert self.slots.grad is not None
+        means = self.slots.grad.numpy()
+        sums = [mean * self._workers for mean in means.tolist()]
+        means[:] = self._numbers[:] = 0
+        return sums
