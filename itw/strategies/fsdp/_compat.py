@@ -79,17 +79,20 @@ def _reduce_by_type(group: Any, mesh: Any) -> None:
                     gathered = getattr(each, "_unsharded_param", None)
                     if gathered is not None:
                         _line_up(gathered, group._reduce_dtype or group._orig_dtype)
-                group._partial_reduce_output = held.pop(group._orig_dtype, None)
+                vars(group).update(held.get(group._orig_dtype, _no_partial_sum()))
                 reduce()
-                held[group._orig_dtype], group._partial_reduce_output = (
-                    group._partial_reduce_output,
-                    None,
-                )
+                held[group._orig_dtype] = {name: vars(group)[name] for name in _no_partial_sum()}
+                vars(group).update(_no_partial_sum())
         finally:
             group.fsdp_params = members
         group.reshard()
 
     group.post_backward = post_backward
+
+
+def _no_partial_sum() -> dict[str, Any]:
+    """Where a group sums micro-batches until the all-reduce. torch 2.16 has added the layout."""
+    return {"_partial_reduce_output": None, "_partial_reduce_output_layout": {}}
 
 
 def drop_unreplicated(unit: Any) -> None:
