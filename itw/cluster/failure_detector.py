@@ -32,6 +32,13 @@ class Status:
     """Errors reported so far, which tells a new one from a repeat of the last."""
     activity: Activity = field(default="", compare=False)
     """What its main thread is in, where that is known. A change of it alone is not progress."""
+    asking: bool = field(default=False, compare=False)
+    """For `Lockstep`: whether its question is overdue, so that it needs the others' places."""
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether what happens next depends on where the other workers are."""
+        return self.state != "running" or self.asking
 
 
 @dataclass

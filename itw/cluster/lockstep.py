@@ -6,8 +6,8 @@ same past, and so expect the same next action:
 
 - A worker whose action is the expected one goes on, without any message.
 - Any other stops first, and asks the rest. If all ask about one action, they go on.
-- If one of the rest has gone on instead, the collective that it entered can never finish. Its
-  heartbeat shows that it is past the place, and the worker that asked raises.
+- If one of the rest has gone on instead, the collective that it entered can never finish. The
+  worker that asked then calls for heartbeats, sees that one is past the place, and raises.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from itw.cluster.watchdog import Watchdog
 from itw.errors import UnsupportedError
 
 _REMEMBERED = 1 << 16
+_OVERDUE_AFTER = timedelta(seconds=0.5)
 _LOOK_EVERY = timedelta(seconds=0.1)
 
 
@@ -111,12 +112,12 @@ class Lockstep:
         code = zlib.crc32(f"{unasked} {action}".encode())
         bounds = torch.tensor([code, -code])
         answer = dist.all_reduce(bounds, dist.ReduceOp.MAX, self.group, async_op=True)
-        while not answer.is_completed():
-            its_stretch, its_unasked, other = self._watchdog.furthest
-            if its_stretch == stretch and its_unasked > unasked:
-                self._refuse(fix, (self._rank, action), (other, expected))
-            with contextlib.suppress(RuntimeError):  # A timeout. Any other is raised below.
-                answer.wait(_LOOK_EVERY)
+        if not _completes(answer, _OVERDUE_AFTER):
+            with self._watchdog.asking():
+                while not _completes(answer, _LOOK_EVERY):
+                    its_stretch, its_unasked, other = self._watchdog.furthest
+                    if its_stretch == stretch and its_unasked > unasked:
+                        self._refuse(fix, (self._rank, action), (other, expected))
         answer.wait()
         if bounds.sum():
             asked: list[Any] = [None] * self.group.size()
@@ -137,3 +138,9 @@ class Lockstep:
         # Already here, so that the others are not left waiting if the user's code catches it.
         self._watchdog.fail(error)
         raise error
+
+
+def _completes(work: Any, within: timedelta) -> bool:
+    with contextlib.suppress(RuntimeError):  # A timeout. The next `wait` raises any other again.
+        work.wait(within)
+    return work.is_completed()

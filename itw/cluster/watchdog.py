@@ -15,7 +15,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 from itw.cluster import failure_detector as detector
@@ -23,6 +22,7 @@ from itw.cluster.activity import Observer, main_frame
 from itw.cluster.coordinator import Connection, HeartbeatCoordinator
 from itw.cluster.failure_detector import Status, Verdict, lost, silence_limit
 from itw.cluster.rendezvous import listen, startup_timeout
+from itw.cluster.roll_call import beat_of, calm_interval
 from itw.messages import write_to_stderr
 
 _STDERR = 2
@@ -42,12 +42,12 @@ class Watchdog:
     ) -> None:
         self._rank, self._hosts, self._calls = rank, hosts, calls
         self._subgroup_calls = subgroup_calls
-        self._beat = 0.25 if len(hosts) <= 16 else 1.0
+        self._beat = beat_of(len(hosts))
         self._status, self._observer = Status(), Observer(len(hosts))
         self._timeout: float | None = None
         self.place, self.furthest = (0, 0), [0, 0, 0]
         """For `Lockstep`: what this worker reports, and `FailureDetector.furthest`."""
-        self._long_tasks = 0
+        self._long_tasks, self._reported = 0, 0.0
         self._error: BaseException | None = None
         self._shown = False
         self._answered = threading.Event()
@@ -66,7 +66,7 @@ class Watchdog:
             here, there = socket.socketpair()
             self._connection = Connection(here)
             connections = [Connection(there), *_admit(store, address, len(self._hosts))]
-            self._coordinator = HeartbeatCoordinator(connections, self._hosts, self._beat)
+            self._coordinator = HeartbeatCoordinator(connections, self._hosts)
         else:
             host, port, token = json.loads(store.get("coordinator"))
             self._connection = Connection(socket.create_connection((host, port), startup_timeout()))
@@ -108,12 +108,22 @@ class Watchdog:
         self._report()
         if self._coordinator and self._timeout and len(self._hosts) > 1:
             # The task may hold the interpreter and so stop the coordinator: tell the others now.
-            self._coordinator.announce(excused=True)
+            self._coordinator.excuse()
         try:
             yield
         finally:
             self._long_tasks -= 1
             self._report()
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        """Inside, `furthest` is kept up to date."""
+        self._status.asking = True
+        self._report()
+        try:
+            yield
+        finally:
+            self._status.asking = False
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -170,7 +180,7 @@ class Watchdog:
         self._thread.join(2)
         self._disconnect()
 
-    def _report(self) -> None:
+    def _report(self, *, sends: bool = True) -> None:
         if not self._is_connected:
             return
         with self._reporting:
@@ -179,7 +189,9 @@ class Watchdog:
             self._status.subgroup_calls = self._subgroup_calls()
             self._status.activity = self._observer.look(self._status.calls)
             self._status.timeout = timeout = None if self._long_tasks else self._timeout
-            self._connection.send(**asdict(self._status))
+            if sends:
+                self._reported = time.monotonic()
+                self._connection.send(**vars(self._status))
             # Fires only if this thread cannot run again: native code is holding the interpreter.
             if timeout is not None:
                 faulthandler.dump_traceback_later(timeout + 1, exit=True, file=_STDERR)
@@ -187,24 +199,31 @@ class Watchdog:
                 faulthandler.cancel_dump_traceback_later()
 
     def _run(self) -> None:
-        heard = reported = time.monotonic()
+        incoming = select.poll()  # `select.select` refuses the descriptors of a large job.
+        incoming.register(self._connection.socket, select.POLLIN)
+        heard = looked = time.monotonic()
         while self._status.state != "left":
             if self._coordinator_left_at is not None:
                 self._go_on_alone(self._coordinator_left_at)
                 continue
-            if select.select([self._connection.socket], [], [], self._beat)[0]:
-                heard = time.monotonic()
-                self._read()
+            called = False
+            # A little over a beat, so that the roll call usually comes first.
+            if incoming.poll(1200 * self._beat):
+                heard, called = time.monotonic(), self._read()
             now, timeout = time.monotonic(), self._status.timeout
             if timeout is None or self._main_is_excused:
                 heard = now
             elif now - heard > silence_limit(timeout, self._beat) and self._rank != 0:
                 self._end(lost(self._hosts, 0, detector.SILENT))
-            if now - reported >= self._beat * 0.9:
-                reported = now
-                self._report()
+            if called or now - looked >= self._beat * 0.9:
+                # Answers arrive together, which wakes worker 0 least. If it was held up and made
+                # no call, it must still find that this worker is alive.
+                overdue = now - self._reported > calm_interval(len(self._hosts), timeout)
+                looked = now
+                self._report(sends=called or overdue)
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Act on worker 0's messages, and say whether it asks for a heartbeat."""
         messages = self._connection.receive()
         if messages is None and self._status.state != "left":
             self._end(lost(self._hosts, 0, detector.DIED))
@@ -219,6 +238,7 @@ class Watchdog:
                     self._end(verdict)
                 self._status.state, self._status.error = "running", ""
                 self._answered.set()
+        return any("roll_call" in message for message in messages or ())
 
     def _go_on_alone(self, last_call: int) -> None:
         """Worker 0 has exited in good order, which is fine unless we still talk to it."""
