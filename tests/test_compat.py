@@ -214,3 +214,21 @@ def test_lbfgs_steps_what_is_put_into_its_group_and_keeps_its_state_under_the_fi
     optimizer.step(lambda: 1.0)
     assert copy.any() and not own.any()
     assert optimizer.state[copy].keys() >= {"old_dirs", "old_stps", "ro", "prev_flat_grad"}
+
+
+def test_the_compiler_can_be_told_to_cut_graphs():
+    def pieces():
+        graphs = []
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+        p.assert_same(compiled(inputs), model(inputs))
+        return len(graphs)
+
+    # Four layers of 1 MiB in one storage, as under ZeRO. The last is always a piece by itself.
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4)))
+    nn.utils.vector_to_parameters(torch.randn(4 * 512 * 512) / 32, model.parameters())
+    inputs = torch.ones(512)
+    for size, count in [(1, 4), (3 << 20, 2), (None, 1)]:
+        with _compat.compiler_cuts_graphs(lambda size=size: size):
+            assert pieces() == count
+    assert pieces() == 1

@@ -3,8 +3,10 @@
 tests/test_compat.py fails when one of them moves.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -75,6 +77,43 @@ def ddp_is_reducing(ddp: Any) -> bool:
 def ddp_remove_hooks(ddp: Any) -> None:
     """Take DDP off the parameters now, rather than when it is garbage collected."""
     ddp._remove_autograd_hooks()
+
+
+@contextlib.contextmanager
+def compiler_cuts_graphs(piece_bytes: Callable[[], int | None]) -> Iterator[None]:
+    """Inside, Dynamo cuts each new graph into pieces with so many bytes of trained parameters.
+
+    It does so only within `DistributedDataParallel.forward`, and has no public switch. As it
+    compiles, it asks that class which instance is running, and reads only its bucket size.
+    """
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    ddp: Any = nn.parallel.DistributedDataParallel
+    running = ddp._get_active_ddp_module
+
+    def running_or_stand_in() -> Any:
+        if real := running():
+            return real
+        if (size := piece_bytes()) is None:
+            return None
+        # Dynamo refuses a size under that of its first piece.
+        return SimpleNamespace(bucket_bytes_cap=max(size, dist._DEFAULT_FIRST_BUCKET_BYTES))
+
+    def add_own_bytes(self: Any, bucket: Any, parameter: Tensor, name: str) -> None:
+        # Dynamo counts the whole storage, which under ZeRO holds every parameter.
+        before = bucket.size
+        add(self, bucket, parameter, name)
+        bucket.size = before + parameter.numel() * parameter.element_size()
+
+    add = DDPOptimizer.add_param
+    with contextlib.ExitStack() as undo:
+        for owner, name, stand_in in (
+            (ddp, "_get_active_ddp_module", staticmethod(running_or_stand_in)),
+            (DDPOptimizer, "add_param", add_own_bytes),
+        ):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, stand_in)
+        yield
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -12,11 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from itw.cluster.job import environment
-from itw.config.training import TrainingConfiguration
+from itw.config.training import TrainingConfiguration, setting
 from itw.errors import ConfigurationError, UnsupportedError
 from itw.loop.buffers import Buffers
 from itw.strategies import offloaded_init
 from itw.strategies.base import TorchDistributedStrategy
+from itw.strategies.compiled_graphs import kept_whole
 from itw.strategies.forwards import forward_of, replace_forward
 from itw.strategies.modules import callable_parts, find_blocks
 from itw.strategies.precision import HALF_TYPES
@@ -52,6 +53,9 @@ def apply_features(
             if any(isinstance(part, nn.RNNBase) and part.dropout for part in block.modules()):
                 undo.enter_context(block.register_forward_pre_hook(_restart_cudnn_dropout))
         write_caches_once(module, blocks, undo)
+    if setting(config, "bitwise"):
+        # One worker's graph is not cut, and a cut changes what is fused, and so the rounding.
+        undo.enter_context(kept_whole())
     if config.compile:
         options = {} if config.compile is True else config.compile
         for part in callable_parts(module):
