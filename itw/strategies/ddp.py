@@ -15,6 +15,7 @@ from itw.errors import StrategyError, UnsupportedError
 from itw.messages import notice
 from itw.strategies import _compat
 from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
+from itw.strategies.compiled_graphs import cut_at_buckets
 from itw.strategies.modules import Holder
 from itw.strategies.replica import Replica, unused_parameters_error
 from itw.strategies.sparse import posing_as_dense, sparse_layers
@@ -83,6 +84,7 @@ class DDPReplica(Replica):
             # DDP's buffer broadcast breaks a network that runs twice before one backward pass.
             _compat.ddp_stop_buffer_broadcasts(self.engine)
             self.undo.callback(self._stop_engine)
+            cut_at_buckets(self, self.options.bucket_cap_mb * 2**20)
             # DDP's own all-reduce takes no complex type in torch 2.8.
             if self.reduce_dtype or any(self.originals[at].is_complex() for at in self.trained):
                 self.engine.register_comm_hook(self.reduce_dtype, _average_rounded)
