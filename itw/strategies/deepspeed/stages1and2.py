@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from itw.strategies._compat import edit_count
+from itw.strategies.compiled_graphs import cut_at_buckets
 from itw.strategies.copies import bits_of
 from itw.strategies.deepspeed import _compat
 from itw.strategies.deepspeed.gradient_guard import StandIns
@@ -71,6 +72,9 @@ class Stages1And2(Stage0):
         self._bits = [bits_of(home) for home in self._homes.values()]
         self._in_step_with: Any = None
         self._announce()
+        # Without either, ZeRO reduces only after the backward pass.
+        if self._config.stage == 2 or (self._config.stage == 1 and self.zero.overlap_comm):
+            cut_at_buckets(self, self.zero.reduce_bucket_size * (2 if self.halved else 4))
         self._intercept_zero_grad(self.module)
         self._stand_ins = StandIns()
         self.undo.callback(self._stand_ins.remove, checked=False)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from itw.errors import UnsupportedError
+from itw.strategies.compiled_graphs import cut_at_buckets
 from itw.strategies.complex_weights import as_real
 from itw.strategies.hooked_replica import HookedReplica
 
@@ -75,6 +76,7 @@ class HorovodReplica(HookedReplica):
             self.watch(at, parameter)
         self._buckets = [_Bucket(members) for members in groups]
         self._bucket_of = {at: bucket for bucket in self._buckets for at in bucket.members}
+        cut_at_buckets(self, self.options.bucket_cap_mb * 2**20)
 
     def why_not_bitwise(self) -> str:
         options = self.options
