@@ -102,12 +102,12 @@ def test_so_it_does_with_recomputation_accumulation_and_a_short_batch(job):
         config = {"compile": {"backend": pieces.backend()}, "activation_checkpointing": True}
         config |= {"global_batch_size": 12, "batch_size": 3}
         trainer = p.trainer(strategy, network(), config=config)
-        weights, _ = p.fit(trainer, p.data(28), p.data(6))
+        weights, _ = p.fit(trainer, p.data(29), p.data(6))
         assert pieces.overlapped(), pieces.passes
         assert pieces.without == 1  # Evaluation has nothing to overlap.
         return weights
 
-    p.assert_same(job.run(work), [expected(28, 12)] * 2)
+    p.assert_same(job.run(work), [expected(29, 12)] * 2)
 
 
 @on(["ddp"])
