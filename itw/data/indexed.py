@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DistributedSampler
 
-from itw.data import plan
+from itw.data import orders, plan
 from itw.data.fetch import Fetcher, Request, in_processes
 from itw.data.plan import MicroBatch, Share
 from itw.data.progress import as_progress
@@ -40,6 +40,8 @@ class IndexedSource(Source):
         self._processes: Any = None
         self._undrawn_epoch = 0
         self._kept: dict[tuple[int | None, int], Any] = {}
+        self.lists_every_order = False
+        """Set for a run that began by drawing even long orders whole, and must keep to them."""
         if self._sampler is None and not self._fetcher.is_function and not len(recipe.dataset):
             raise DataError("The dataset is empty. Check its path and any filter or split on it.")
 
@@ -145,7 +147,9 @@ class IndexedSource(Source):
             return range(wanted), None
         key = (recipe.seed, recipe.split, epoch, number, "order")
         if self._sampler is None and not recipe.shuffle:
-            return torch.arange(len(recipe.dataset)), None
+            return orders.InOrder(len(recipe.dataset)), None
+        if self._sampler is None and self._is_long(recipe.dataset):
+            return orders.Shuffled(len(recipe.dataset), *key), None
         if self._sampler is None:
             generator = torch.Generator().manual_seed(derive_seed(*key))
             return torch.randperm(len(recipe.dataset), generator=generator), None
@@ -165,13 +169,17 @@ class IndexedSource(Source):
         if self.recipe.peers.global_rank() != 0:
             return []
         most = None
-        if self.recipe.steps and not hasattr(self._sampler, "__len__"):
+        is_endless = not hasattr(self._sampler, "__len__")
+        if self.recipe.steps and (is_endless or self._is_long(self._sampler)):
             sizes = self.recipe.sizes
             by_batches = self._batched and not sizes.by_samples
-            most = int(self.recipe.steps) * (sizes.micro_batches if by_batches else sizes.update)
+            most = (self.steps() or 0) * (sizes.micro_batches if by_batches else sizes.update)
         with seeded(*key):
             drawn = self._drawn(itertools.islice(self._sampler, most), is_cut=most is not None)
             return [list(map(_index, item)) if self._batched else _index(item) for item in drawn]
+
+    def _is_long(self, order: Any) -> bool:
+        return len(order) > orders.LONGEST_LISTED and not self.lists_every_order
 
     def _drawn(self, items: Iterable[Any], *, is_cut: bool = False) -> Iterator[Any]:
         """A slow sampler is making progress, so an endless one must be told apart here."""

@@ -13,6 +13,7 @@ from itw.checkpoint.inventory import Inventory, LooseParameter
 from itw.checkpoint.module_state import state_of
 from itw.checkpoint.reading import Checkpoint
 from itw.checkpoint.writing import Contents
+from itw.data.indexed import IndexedSource
 from itw.data.loader import ShardedLoader
 from itw.errors import CheckpointError
 from itw.loop.evaluated_weights import EvaluatedWeights
@@ -65,6 +66,8 @@ class Snapshots:
         loader = self.train_loader()
         sizes, stream = loader.recipe.sizes, loader.source.state_dict()
         plan = {"batch": sizes.batch, "update": sizes.update, "by_samples": sizes.by_samples}
+        if isinstance(loader.source, IndexedSource):
+            plan["lists_every_order"] = loader.source.lists_every_order
         self._gathered = {
             "cursor": asdict(self.state),
             "figures": self.metrics.gather_state(),
@@ -130,6 +133,8 @@ class Snapshots:
                 f"has {sample_count(loader)}. Use the same data, or take only the weights with "
                 "initial_weights."
             )
+        if isinstance(loader.source, IndexedSource):
+            loader.source.lists_every_order = saved["data"].get("lists_every_order", True)
         if saved["streams"]:
             loader.source.load_states(saved["streams"])
         self.metrics.load_state(saved["figures"])
