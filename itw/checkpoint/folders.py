@@ -172,7 +172,14 @@ def displaced(newest_first: list[Entry], keep: int | None) -> list[Entry]:
     automatic = [entry for entry in newest_first if not entry.name]
     best = _still_ranked([entry for entry in automatic if RANKED.intersection(entry.labels)])
     regular = [entry for entry in automatic if not RANKED.issuperset(entry.labels)][:keep]
-    return [entry for entry in automatic[1:] if entry not in best + regular]
+    kept = {entry.path.name for entry in best + regular}
+    return [entry for entry in automatic[1:] if entry.path.name not in kept]
+
+
+def may_displace(checkpoint: Path, keep: int | None) -> bool:
+    """Whether a run that was pruned before this checkpoint may need pruning again."""
+    entry = entry_at(checkpoint)
+    return keep is not None or entry is None or not RANKED.isdisjoint(entry.labels)
 
 
 def _still_ranked(ranked: list[Entry]) -> list[Entry]:
@@ -244,10 +251,14 @@ def _shown(checkpoint: Place) -> Place:
 def _survey(run: Place) -> Iterable[tuple[Place, bool]]:
     if isinstance(run, Url):
         return markers.survey(run).items()
-    return [(path, path.suffix != PARTIAL) for path in _children(run)]
+    return [(path, not path.name.endswith(PARTIAL)) for path in _children(run)]
 
 
 def _children(folder: Place) -> list[Place]:
     if isinstance(folder, Url):
         return [folder / name for name, each in folder.listing().items() if each.is_dir]
-    return [path for path in folder.iterdir() if path.is_dir()] if folder.is_dir() else []
+    if not folder.is_dir():
+        return []
+    # The listing tells folders from files, where a stat each would go to a cluster's file server.
+    with os.scandir(folder) as listing:
+        return [folder / each.name for each in listing if each.is_dir()]

@@ -69,6 +69,7 @@ class Writer:
         self._shard_is_over, self._abandoned = threading.Event(), threading.Event()
         self._copies: dict[str, Tensor] = {}
         self.frozen = FrozenFiles(peers)
+        self._has_pruned = False
         self._thread: threading.Thread | None = None
         self._outcome: Path | BaseException | None = None
 
@@ -163,7 +164,9 @@ class Writer:
             )
         repair(target, self.frozen.damaged)
         self.frozen.damaged.clear()
-        folders.prune(target.parent, self._keep)
+        if not self._has_pruned or folders.may_displace(target, self._keep):
+            folders.prune(target.parent, self._keep)
+            self._has_pruned = True
 
     def _try_shard(self, folder: Path, contents: Contents, plan: Plan, writers: int) -> str:
         """Any failure goes into the receipt, so that worker 0 does not wait for this shard."""
