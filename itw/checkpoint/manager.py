@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -37,6 +37,8 @@ class CheckpointManager:
         self.folder: Place | None = None
         self.writers = peers.global_world_size()
         """How many workers share the writing of a checkpoint."""
+        self.before_close: list[Callable[[], None]] = []
+        """Each has a last chance to write its file, after an error too."""
         self._writer = Writer(peers, keep)
         self._lock: IO[str] | None = None
         self._serial = 0
@@ -222,6 +224,8 @@ class CheckpointManager:
 
     def close(self, *, failed: bool) -> None:
         try:
+            for write in self.before_close:
+                write()
             # A save that is under way holds good state, so it gets a moment even after an error.
             self._writer.finish(timeout=2.0 if failed and self._peers.is_distributed else None)
         except Exception:

@@ -25,6 +25,7 @@ from itw import __version__
 from itw.checkpoint import folders
 from itw.checkpoint.encoding import storable
 from itw.checkpoint.frozen import FrozenFiles, Plan
+from itw.checkpoint.json_rows import dumps_with
 from itw.checkpoint.reading import (
     CHECKSUMS,
     FORMAT,
@@ -59,6 +60,8 @@ class Contents:
     must_be_finite: set[str] = field(default_factory=set)
     tree: dict[str, Any] = field(default_factory=dict)
     """JSON. The workers' trees are merged into the manifest."""
+    history: dict[str, str] = field(default_factory=dict)
+    """Further members of the manifest's `run.cursor`, as JSON text. Only worker 0's count."""
 
 
 class Writer:
@@ -133,7 +136,7 @@ class Writer:
             keys = [f"{target.name}/{rank}" for rank in range(writers)]
             if self._rank == 0:
                 others = [json.loads(self._receive(key, abandoned)) for key in keys[1:]]
-                self._complete(target, plan, [json.loads(receipt), *others])
+                self._complete(target, plan, contents.history, [json.loads(receipt), *others])
             else:
                 self._send(keys[self._rank], receipt)
             self._outcome = target
@@ -152,9 +155,11 @@ class Writer:
             tensors[key] = (tensors.get(key) or self.frozen.entries[key]) | {"digest": digest}
         return manifest, sums | plan.linked
 
-    def _complete(self, target: Path, plan: Plan, receipts: list[dict[str, Any]]) -> None:
+    def _complete(
+        self, target: Path, plan: Plan, history: dict[str, str], receipts: list[dict[str, Any]]
+    ) -> None:
         manifest, sums = self._describe(target, plan, receipts)
-        commit(target, manifest, sums, here=list(sums))
+        commit(target, manifest, history, sums, here=list(sums))
         damaged = [name for receipt in receipts for name in receipt["damaged"]]
         self.frozen.remember(target, manifest["tensors"], sums, damaged)
         if damaged:  # The checkpoint stays, since the rest of it is good.
@@ -282,13 +287,19 @@ def _merged(target: Path, receipts: list[dict[str, Any]]) -> tuple[dict[str, Any
     return manifest | {"tensors": tensors}, sums
 
 
-def commit(target: Path, manifest: dict[str, Any], sums: dict[str, str], here: list[str]) -> None:
+def commit(
+    target: Path,
+    manifest: dict[str, Any],
+    history: dict[str, str],
+    sums: dict[str, str],
+    here: list[str],
+) -> None:
     """Give the folder its manifest and its name. `here` lists the files that it must hold."""
     folder = _partial(target)
     for key, entry in manifest["tensors"].items():
         if not is_covered_once(entry):
             raise CheckpointError(f"The workers' parts of {key} do not add up to the whole tensor.")
-    text = json.dumps(manifest)
+    text = dumps_with(manifest, {"run": {"cursor": history}})
     if len(text) > MAX_MANIFEST_BYTES:
         raise CheckpointError(
             f"The manifest of {target.name} would be over the limit of {MAX_MANIFEST_BYTES:,} "

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from itw.checkpoint import restoring, variants
 from itw.checkpoint.collecting import Collector, group_settings
 from itw.checkpoint.inventory import Inventory, LooseParameter
+from itw.checkpoint.json_rows import JsonRows
 from itw.checkpoint.module_state import state_of
 from itw.checkpoint.reading import Checkpoint
 from itw.checkpoint.writing import Contents
@@ -59,6 +60,8 @@ class Snapshots:
         self.freezing.first_settings = self._first_settings
         self._not_finite = set(_non_finite_constants(inventory))
         self._gathered: dict[str, Any] = {}
+        self._json_rows = {name: JsonRows(f"run/cursor/{name}") for name in ("rows", "timings")}
+        self._history: dict[str, str] = {}
 
     def gather(self) -> None:
         """A collective: bring together what differs between workers, for `contents`."""
@@ -68,8 +71,11 @@ class Snapshots:
         plan = {"batch": sizes.batch, "update": sizes.update, "by_samples": sizes.by_samples}
         if isinstance(loader.source, IndexedSource):
             plan["lists_every_order"] = loader.source.lists_every_order
+        texts = {name: r.text(getattr(self.state, name)) for name, r in self._json_rows.items()}
+        self._history = {name: text for name, text in texts.items() if text}
+        emptied: dict[str, Any] = {name: [] for name in self._history}
         self._gathered = {
-            "cursor": asdict(self.state),
+            "cursor": asdict(replace(self.state, **emptied)),
             "figures": self.metrics.gather_state(),
             "data": plan | {"samples": sample_count(loader), "updates": loader.length()},
             "streams": stream
@@ -90,6 +96,7 @@ class Snapshots:
         stored = as_stored(self.strategy, contents.shards).items()
         contents.shards = {k: s for k, s in stored if s.start is None or s.tensor.numel()}
         contents.frozen = as_stored(self.strategy, contents.frozen)
+        contents.history = self._history
         return contents
 
     def restore(self, checkpoint: Checkpoint, *, weights_only: bool, anew: bool = False) -> None:

@@ -53,8 +53,10 @@ class StagingWriter(Writer):
         self.outbox.share(folder, list(receipt.get("sums", ())))
         return receipt
 
-    def _complete(self, target: Path, plan: Plan, receipts: list[dict[str, Any]]) -> None:
+    def _complete(
+        self, target: Path, plan: Plan, history: dict[str, str], receipts: list[dict[str, Any]]
+    ) -> None:
         manifest, sums = self._describe(target, plan, receipts)
-        commit(target, manifest, dict(sums), here=[])
+        commit(target, manifest, history, dict(sums), here=[])
         self.frozen.remember(target, manifest["tensors"], sums, ())
         self._staged = Staged(target.name, len(receipts), sums)
