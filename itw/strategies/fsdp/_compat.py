@@ -224,6 +224,13 @@ def local_elements(dtensor: Any) -> Tensor:
     return dtensor._local_tensor.detach().view(-1)
 
 
+def own_parts(values: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The values with each DTensor's own part in its place, and how each is laid out, or None."""
+    specs = [getattr(each, "_spec", None) for each in values]
+    parts = [each._local_tensor if spec else each for each, spec in zip(values, specs, strict=True)]
+    return parts, [spec and (spec.mesh, spec.placements) for spec in specs]
+
+
 def replace_local(dtensor: Any, elements: Tensor) -> None:
     """Let other memory stand for this worker's shard."""
     dtensor._local_tensor = elements.view_as(dtensor._local_tensor).to(dtensor.device)

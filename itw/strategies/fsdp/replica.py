@@ -20,9 +20,9 @@ from itw.strategies.derivatives import DerivativePasses
 from itw.strategies.fsdp import _compat
 from itw.strategies.fsdp._compat import initialize_root, local_elements, shard_unit, storage_id
 from itw.strategies.fsdp.block_hooks import around_fsdps_hooks
-from itw.strategies.fsdp.complex_steps import step_own_parts
 from itw.strategies.fsdp.gradient_hooks import GradientHooks
 from itw.strategies.fsdp.layout import Layout
+from itw.strategies.fsdp.local_steps import step_own_parts
 from itw.strategies.fsdp.weight_edits import Gathered, keep_edits, pin_parameters
 from itw.strategies.hooked_replica import HookedReplica
 from itw.strategies.modules import Holder, changes_recorded, find_blocks, owning_their_parameters
@@ -104,8 +104,7 @@ class FSDPReplica(HookedReplica):
         handles = dict(zip(self.originals, self.parameters, strict=True))
         for optimizer in self.optimizers:
             shard_optimizer(self, optimizer, handles)
-        if any(each.is_complex() for each in self.originals):
-            step_own_parts(self.undo)
+        step_own_parts(self.undo, has_complex=any(each.is_complex() for each in self.originals))
         self.require_lockstep(_IN_STEP)
         names = {module: f"the block {name}" for name, module in self.module.named_modules()}
         for unit in self._units:
