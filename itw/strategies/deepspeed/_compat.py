@@ -244,6 +244,36 @@ def hold_weights_while(gatherer: Any, holds: Callable[[], bool]) -> None:
         setattr(coordinator, method, partial(unless_held, getattr(coordinator, method)))
 
 
+def take_over_reuse(
+    coordinator: Any, is_reused: Callable[[Any, bool, int, int, int], bool]
+) -> None:
+    """Decide in ZeRO 3's place which weights stay gathered, since they are soon used again.
+
+    `is_reused` gets the trace of modules, whether the module that has run is a leaf, its place in
+    the trace, the weight's id and `stage3_max_reuse_distance`.
+    """
+    from deepspeed.utils import z3_leaf_module
+
+    own, prefix = vars(coordinator), "_PartitionedParameterCoordinator__"
+    unneeded, distance = own[f"{prefix}params_to_release"], own[f"{prefix}max_reuse_dist_in_numel"]
+
+    def to_release(module: Any, step: int) -> frozenset[int]:
+        where = own[f"{prefix}submodule_order"], z3_leaf_module(module), step
+        return frozenset(
+            key for key in unneeded(module, step) if not is_reused(*where, key, distance)
+        )
+
+    vars(to_release)["cache_clear"] = unneeded.cache_clear
+    own[f"{prefix}params_to_release"], own[f"{prefix}max_reuse_dist_in_numel"] = to_release, 0
+
+
+def gathered_for(module: Any, recurse: bool) -> list[Any]:
+    """The weights that ZeRO 3 gathers for a module, with those of others that it reads."""
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+    return list(iter_params(module, recurse))
+
+
 def wait_for_offload(zero: Any) -> None:
     """Wait until the gradients have reached the CPU, at the stages that copy them meanwhile."""
     if wait := getattr(zero, "_wait_for_offload_copies", None):

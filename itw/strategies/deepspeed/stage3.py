@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from itw.errors import UnsupportedError
 from itw.strategies._compat import edit_count
 from itw.strategies.deepspeed import _compat
+from itw.strategies.deepspeed.reuse import index_reuse
 from itw.strategies.deepspeed.stage0 import Stage0
 from itw.strategies.deepspeed.stages1and2 import Stages1And2
 from itw.strategies.deepspeed.weight_edits import DataEditCounter
@@ -45,6 +46,7 @@ class ShardedWeights(Stage0):
         passes = self._derivatives = DerivativePasses()
         _compat.before_call(self._gatherer, "pre_sub_module_backward_function", passes.note)
         _compat.hold_weights_while(self._gatherer, lambda: passes.holds_weights)
+        index_reuse(self._gatherer.get_param_coordinator())
         _compat.allow_transforms(self.module, self._gatherer, passes.hold)
         for owner, restore in self._after_deepspeeds_hooks:
             self.undo.enter_context(owner.register_forward_pre_hook(restore, with_kwargs=True))
