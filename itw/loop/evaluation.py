@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from itw.data.batches import concatenate, map_tensors
+from itw.data.batches import map_tensors
 from itw.data.loader import ShardedLoader
 from itw.data.seeds import generators_kept
 from itw.errors import DataError
@@ -17,6 +17,7 @@ from itw.loop.hooks import Hook
 from itw.loop.metrics import MetricAccumulator
 from itw.loop.micro_batches import MicroBatchRunner, split_result
 from itw.loop.models import Models
+from itw.loop.predictions import Round, Rounds
 from itw.loop.requests import Requests
 from itw.loop.state import TrainingState, was_evaluated
 from itw.strategies.collectives import Collectives
@@ -73,7 +74,11 @@ class Evaluator:
 
     def outputs(self, loader: ShardedLoader, compute: Callable[[Any], Any]) -> list[Any]:
         """What `compute` gives for this worker's micro-batches, on the CPU, with their places."""
-        found = []
+        return [item for own in self.rounds(loader, compute) for item in own]
+
+    def rounds(self, loader: ShardedLoader, compute: Callable[[Any], Any]) -> Rounds:
+        """The same, one micro-batch at a time. Every worker yields equally often."""
+        found: Round = []
 
         def keep(batch: Any, index: int) -> None:
             output, step = compute(batch), self.runner.current
@@ -84,8 +89,11 @@ class Evaluator:
                 if self.peers.worker_mesh.leads:
                     found.append((step.micro.position, kept))
 
-        self.run(loader, keep)
-        return found
+        step = self._gradients.for_pass(keep, "")
+        with contextlib.closing(self._pass(loader, "", {})) as batches:
+            for batch, index in batches:
+                step(batch, index)
+                yield [found.pop()] if found else []
 
     def take_result(self, split: str, result: Any) -> None:
         """Take an overridden epoch's own return value, if its steps went unrecorded."""
@@ -161,11 +169,6 @@ class Evaluator:
             for part, training in modes:
                 part.training = training
         self.models.settle()
-
-
-def in_dataset_order(everyone: list[list[tuple[int, Any]]]) -> Any:
-    placed = sorted((item for own in everyone for item in own), key=lambda item: item[0])
-    return concatenate([output for _, output in placed])
 
 
 def mean_by_id(everyone: list[list[tuple[int, Any]]]) -> dict[Any, torch.Tensor]:

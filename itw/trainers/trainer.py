@@ -13,10 +13,11 @@ from itw.checkpoint import folders
 from itw.data import batches
 from itw.data.loader import ShardedLoader
 from itw.errors import CheckpointError, ConfigurationError, DataError, StrategyError
-from itw.loop.evaluation import Evaluator, in_dataset_order, mean_by_id
+from itw.loop.evaluation import Evaluator, mean_by_id
 from itw.loop.metrics import BatchMetrics
 from itw.loop.micro_batches import split_result
 from itw.loop.precision import HALF_TYPES
+from itw.loop.predictions import Destination, deliver
 from itw.loop.update import Update
 from itw.trainers import agreement, defaults, lifecycle, loaders, losses, pretrained
 from itw.trainers.base import TrainerBase
@@ -379,18 +380,23 @@ class TorchTrainer(TrainerBase):
         with self._evaluating(dataset, lambda batch: step(batch, 0)) as (evaluator, loader):
             return evaluator.run(loader, step)
 
-    def predict(self, dataset: Any) -> Any:
+    def predict(self, dataset: Any, *, to: Destination = None) -> Any:
         """Run `predict_step` on each sample once. Call it on every worker.
 
         Args:
             dataset: A dataset or a `DataLoader`.
+            to: Where to send outputs that need not stay in memory. A folder gets a `.npy` file for
+                each tensor, and a `.jsonl` file for each list of text or numbers. A function is
+                called on the main worker with each micro-batch's output, in the dataset's order.
 
         Returns:
-            The outputs in the dataset's order, on the CPU, on every worker.
+            The outputs in the dataset's order, on the CPU, on every worker. With `to`, None.
+
+        Raises:
+            DataError: The folder has such files already, or cannot take these outputs.
         """
         with self._evaluating(dataset, self.predict_step) as (evaluator, loader):
-            own = evaluator.outputs(loader, self.predict_step)
-            return in_dataset_order(self.strategy.allgather_obj(own))
+            return deliver(self.strategy, evaluator.rounds(loader, self.predict_step), to)
 
     def collect(
         self, dataset: Any, embed: Callable[[Any], tuple[Any, Tensor]]
