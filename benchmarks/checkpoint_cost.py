@@ -49,29 +49,34 @@ def torch_save_seconds(folder: Path) -> float:
 class Measure(itw.Callback):
     """A save comes right after an update, so it shows as the gap before the next one starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, every: int) -> None:
+        self.every = every
         self.blocked: list[float] = []
+        self.computed: list[float] = []
+        """The training thread's CPU time in each of those gaps."""
         self.saving = self.training = 0.0
         self._ended: float | None = None
 
     def on_step_end(self, trainer: itw.TorchTrainer) -> None:
         if trainer.train_glob_step == 1:
-            self.training, self._before = megabytes("VmHWM"), megabytes()
-            forget_peak()
-        trainer.strategy.barrier()
-        self._ended = time.perf_counter()
+            self.training = megabytes("VmHWM")
+        if trainer.train_glob_step % self.every == 0:
+            trainer.strategy.barrier()
+            self._ended, self._cpu = time.perf_counter(), time.thread_time()
 
     def on_step_start(self, trainer: itw.TorchTrainer) -> None:
         if self._ended is None:
             return
         self.blocked.append(time.perf_counter() - self._ended)
+        self.computed.append(time.thread_time() - self._cpu)
+        self._ended = None
         # Real runs save minutes apart, so let each write finish before the next.
         assert trainer.run_folder
         while not list(trainer.run_folder.glob(f"*-step{trainer.train_glob_step}-periodic")):
             time.sleep(0.05)
-        if trainer.train_glob_step == 1:
-            self.saving = megabytes("VmHWM") - self._before
-        if trainer.train_glob_step == SAVES:
+        if trainer.train_glob_step == self.every:
+            self.saving = megabytes("VmHWM") - self.training
+        if trainer.train_glob_step == SAVES * self.every:
             forget_peak()
             before = megabytes()
             trainer.load_checkpoint("last")
@@ -82,26 +87,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
+    parser.add_argument("--every", type=int, default=4, help="the updates between saves")
     args = parser.parse_args()
     return_freed_tensors()
-    strategy, measure = itw.get_strategy(args.strategy), Measure()
+    strategy, measure = itw.get_strategy(args.strategy), Measure(args.every)
     folder = Path(
         strategy.broadcast_obj(strategy.is_main_worker and tempfile.mkdtemp(dir=args.folder))
     )
     config = {"batch_size": 1, "loss": "mse", "optimizer": "adamw", "optim_lr": 1e-5}
-    config |= {"max_steps": SAVES + 1, "checkpoint_every_steps": 1, "keep_checkpoints": 1}
+    config |= {"max_steps": SAVES * args.every + 1, "checkpoint_every_steps": args.every}
+    config |= {"keep_checkpoints": 1}
     arguments = {"random_seed": 0, "checkpoints_location": folder, "callbacks": [measure]}
     itw.TorchTrainer(config | {"progress": False}, 1, model, strategy, **arguments).execute(DATA)
 
     own = [measure.blocked[0], statistics.median(measure.blocked[1:])]
-    own += [measure.training, measure.saving, measure.loading]
-    first, later, training, saving, loading = strategy.all_reduce(torch.tensor(own), "max").tolist()
+    own += [measure.training, measure.saving, measure.loading, measure.computed[0]]
+    most = strategy.all_reduce(torch.tensor(own), "max").tolist()
+    first, later, training, saving, loading, computed = most
     if strategy.is_main_worker:
         plain = torch_save_seconds(folder)
         shutil.rmtree(folder)
         print(
             f"{args.strategy}, {strategy.global_world_size()} workers. torch.save with fsync: "
-            f"{plain:.2f} s. Blocked by the first save: {first:.2f} s ({first / plain:.2f} of it); "
+            f"{plain:.2f} s. Blocked by the first save: {first:.2f} s ({first / plain:.2f} of it), "
+            f"with {computed:.2f} s of CPU time; "
             f"by later ones: {later:.2f} s ({later / plain:.2f}). Peak MB per worker: "
             f"{training:.0f} in training; saving adds {saving:.0f}, loading {loading:.0f}."
         )

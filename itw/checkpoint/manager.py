@@ -22,6 +22,7 @@ from itw.cluster.launcher import job_identity
 from itw.errors import CheckpointError, ConfigurationError
 from itw.messages import notice, warn
 from itw.strategies.collectives import Collectives
+from itw.strategies.shards import Shard
 
 _WAIT_FOR_CALLERS = 5.0
 _trained_here: dict[Place, bool] = {}
@@ -164,6 +165,11 @@ class CheckpointManager:
             )
         return self.writers if self._sharded else 1
 
+    def prepare(self, contents: Contents) -> None:
+        """Get the memory for the run's first save in the background, if it will be like these."""
+        if self._peers.global_rank() < self.writers:
+            self._writer.prepare(self._new_shards(contents))
+
     def write(
         self,
         contents: Contents,
@@ -241,12 +247,15 @@ class CheckpointManager:
         assert isinstance(self.folder, Path)
         return self.folder
 
-    def _new_bytes(self, contents: Contents) -> int:
+    def _new_shards(self, contents: Contents) -> dict[str, Shard]:
         """What this worker writes for the run's first save."""
         found = self._found
         stored = found.tensors if found and self.holds(found.path) else {}
-        new = [s for key, s in contents.frozen.items() if "digest" not in stored.get(key, ())]
-        return sum(shard.tensor.nbytes for shard in [*contents.shards.values(), *new])
+        new = {k: s for k, s in contents.frozen.items() if "digest" not in stored.get(k, ())}
+        return contents.shards | new
+
+    def _new_bytes(self, contents: Contents) -> int:
+        return sum(shard.tensor.nbytes for shard in self._new_shards(contents).values())
 
     def _start_writing(self, entry: str, contents: Contents, writers: int, final: bool) -> None:
         self._writer.start(self._local / entry, contents, writers, final=final)

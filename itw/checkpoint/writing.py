@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
 from itw import __version__
 from itw.checkpoint import folders
+from itw.checkpoint.copies import Copies
 from itw.checkpoint.encoding import storable
 from itw.checkpoint.frozen import FrozenFiles, Plan
 from itw.checkpoint.json_rows import dumps_with
@@ -70,7 +70,7 @@ class Writer:
     def __init__(self, peers: Collectives, keep: int | None) -> None:
         self._peers, self._rank, self._keep = peers, peers.global_rank(), keep
         self._shard_is_over, self._abandoned = threading.Event(), threading.Event()
-        self._copies: dict[str, Tensor] = {}
+        self._copies = Copies()
         self.frozen = FrozenFiles(peers)
         self._has_pruned = False
         self._thread: threading.Thread | None = None
@@ -80,6 +80,10 @@ class Writer:
         """A collective. Agree on a place for receipts that no earlier run has used."""
         place = self._peers.broadcast_obj(uuid.uuid4().hex)
         self._store: Any = dist.PrefixStore(place, self._peers.job.store)
+
+    def prepare(self, shards: dict[str, Shard]) -> None:
+        """Get the memory that `start` will copy these into, in the background."""
+        self._copies.prepare({key: shard.tensor for key, shard in shards.items()})
 
     def start(self, target: Path, contents: Contents, writers: int, *, final: bool) -> None:
         """Copy the contents, and return while they are written. Call `finish` before the next.
@@ -116,18 +120,10 @@ class Writer:
 
     def free(self) -> None:
         """Release the memory that is kept for the next save."""
-        self._copies = {}
+        self._copies.clear()
 
     def _copy(self, shards: dict[str, Shard]) -> None:
-        # The copies are reused: touching fresh memory takes longer than filling it.
-        earlier, self._copies = self._copies, {}
-        for key, shard in shards.items():
-            source, copy = shard.tensor, earlier.pop(key, None)
-            if copy is None or (copy.shape, copy.dtype) != (source.shape, source.dtype):
-                copy = torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
-            self._copies[key] = copy.copy_(source, non_blocking=source.is_cuda)
-        if any(shard.tensor.is_cuda for shard in shards.values()):
-            torch.cuda.synchronize()
+        self._copies.take({key: shard.tensor for key, shard in shards.items()})
 
     def _run(self, target: Path, contents: Contents, plan: Plan, writers: int) -> None:
         folder, abandoned = _partial(target), self._abandoned

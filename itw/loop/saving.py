@@ -23,7 +23,11 @@ _LAST_SAVE_ATTEMPTS = 3
 
 @dataclass
 class Saver:
-    """Answers two requests: "label", with why a save is due, and "save", with a name and notes."""
+    """Answers three requests.
+
+    "label" comes with why a save is due, "save" with a name and notes, and "prepare_save" ahead of
+    the run's first.
+    """
 
     checkpoints: CheckpointManager
     snapshots: Snapshots
@@ -32,6 +36,7 @@ class Saver:
     hooks: Hook
     _saved_place: tuple[int, int, bool] | None = None
     """That of the newest checkpoint that the run can resume from."""
+    _has_memory: bool = False
 
     def open(self, resumed_from: Place | None, job: Job) -> None:
         """A collective. Claim the run's folder, and find now what would make a later save fail."""
@@ -50,6 +55,10 @@ class Saver:
         self.save_named()
         if labels := sorted(set(self.requests.take("label"))) + ["last"] * last:
             self._save(labels)
+        if self.requests.take("prepare_save") and self.checkpoints.is_open and not self._has_memory:
+            self._settle()
+            self.checkpoints.prepare(self.snapshots.contents(self.checkpoints.writers))
+            self._has_memory = True
 
     def save_last(self) -> None:
         """A collective. Afterwards the run's present place is on the disk."""
@@ -92,16 +101,20 @@ class Saver:
         checkpoints = self.checkpoints
         if not checkpoints.is_open:
             return  # Saving is off, or this run only evaluates.
-        self.snapshots.guard.settle()
-        self.snapshots.freezing.follow()
-        self.hooks.on_weights_needed()
+        self._settle()
         self.wait(flush=False)
         self.snapshots.gather()
         contents = self.snapshots.contents(checkpoints.writers, notes)
         checkpoints.write(contents, checkpoints.writers, self.state.step, labels, name)
+        self._has_memory = True
         self.hooks.on_save_start(labels)
         if not name and not RANKED.issuperset(labels):
             self._saved_place = self._place()
+
+    def _settle(self) -> None:
+        self.snapshots.guard.settle()
+        self.snapshots.freezing.follow()
+        self.hooks.on_weights_needed()
 
     def _collect_finished(self, *, wait: bool, flush: bool = False) -> None:
         try:
