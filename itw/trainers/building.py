@@ -18,6 +18,7 @@ from itw.callbacks.profiling import Profiler
 from itw.callbacks.progress import Progress
 from itw.callbacks.replica_check import ReplicaCheck
 from itw.callbacks.restart_record import RestartRecord
+from itw.callbacks.save_forecast import SaveForecast
 from itw.callbacks.schedule_free import ScheduleFree, has_modes
 from itw.callbacks.switch_to_lbfgs import switch_of
 from itw.callbacks.unread_keys import UnreadKeys
@@ -281,6 +282,8 @@ def _built_in_hooks(
         BestCheckpoint(trainer, config, state, requests),
         PeriodicSaves(config, lambda: trainer.checkpoint_every, state, requests, is_main),
     ]
+    if is_main and status.checkpoints.location:
+        hooks.append(SaveForecast(trainer, state, requests))
     if strategy.is_distributed and not trainer._may_drift:
         hooks.append(ReplicaCheck(strategy, models, inventory, state))
     if is_main:
