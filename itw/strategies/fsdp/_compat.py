@@ -4,7 +4,7 @@ tests/test_compat.py fails when one of them moves.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -224,7 +224,7 @@ def local_elements(dtensor: Any) -> Tensor:
     return dtensor._local_tensor.detach().view(-1)
 
 
-def own_parts(values: list[Any]) -> tuple[list[Any], list[Any]]:
+def own_parts(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The values with each DTensor's own part in its place, and how each is laid out, or None."""
     specs = [getattr(each, "_spec", None) for each in values]
     parts = [each._local_tensor if spec else each for each, spec in zip(values, specs, strict=True)]
