@@ -4,6 +4,7 @@ tests/test_compat.py fails when one of them moves.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -229,6 +230,15 @@ def own_parts(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     specs = [getattr(each, "_spec", None) for each in values]
     parts = [each._local_tensor if spec else each for each, spec in zip(values, specs, strict=True)]
     return parts, [spec and (spec.mesh, spec.placements) for spec in specs]
+
+
+def laid_out_like(part: Tensor, like: Any) -> Tensor:
+    """Undo `own_parts`. The public `from_local` would move an offloaded part to the GPU."""
+    if (spec := getattr(like, "_spec", None)) is None:
+        return part
+    if part.dtype != like.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return type(like)(part, spec, requires_grad=False)
 
 
 def replace_local(dtensor: Any, elements: Tensor) -> None:

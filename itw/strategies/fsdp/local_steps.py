@@ -11,7 +11,6 @@ import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -19,7 +18,7 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from itw.strategies.fsdp._compat import own_parts
+from itw.strategies.fsdp._compat import laid_out_like, own_parts
 
 _FUSED = ("adam", "adamw", "sgd", "adagrad")
 _FOREACH = (
@@ -40,7 +39,7 @@ class _OnOwnParts(TorchFunctionMode):
         elif getattr(func, "__name__", "") in _ELEMENTWISE and (local := _local(args, kwargs)):
             results = func(*local, **kwargs)
             if not func.__name__.endswith("_"):
-                return tuple(map(_laid_out_like, results, args[0]))
+                return tuple(map(laid_out_like, results, args[0]))
             torch.autograd.graph.increment_version(args[0])
             return args[0]
         return func(*args, **kwargs)
@@ -61,13 +60,6 @@ def _local(args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
     ):
         return None
     return [lists[at][0] if at in lists else each for at, each in enumerate(args)]
-
-
-def _laid_out_like(part: Tensor, like: Any) -> Tensor:
-    if not hasattr(like, "to_local"):
-        return part
-    mesh, placements = like.device_mesh, like.placements
-    return type(like).from_local(part, mesh, placements, shape=like.shape, stride=like.stride())
 
 
 def _steps_lists(group: dict[str, Any]) -> bool:
