@@ -230,8 +230,8 @@ class CheckpointManager:
 
     def close(self, *, failed: bool) -> None:
         try:
-            for write in self.before_close:
-                write()
+            while self.before_close:
+                self.before_close.pop()()
             # A save that is under way holds good state, so it gets a moment even after an error.
             self._writer.finish(timeout=2.0 if failed and self._peers.is_distributed else None)
         except Exception:

@@ -31,7 +31,9 @@ def deliver(peers: Collectives, rounds: Rounds, to: Destination) -> Any:
         return joined.result()
 
     if callable(to):
-        _exchange(rounds, lambda own: peers.broadcast_obj(_hand_over(peers.gather_obj(own), to)))
+        # It is called in the middle of the pass.
+        take = torch.autocast(peers.device().type, enabled=False)(to)
+        _exchange(rounds, lambda own: peers.broadcast_obj(_hand_over(peers.gather_obj(own), take)))
         return None
     files = PredictionFiles(to)
 

@@ -129,3 +129,9 @@ def test_a_place_that_is_no_folder_is_refused_before_any_work(here):
         with pytest.raises(error, match="folder"):
             predict(None, to=to)
     assert [file.read_text() for file in here.iterdir()] == ["mine"]
+
+
+def test_a_function_computes_outside_the_models_autocast(here):
+    types, trainer = [], p.trainer("none", config={"precision": "bf16", "batch_size": 2})
+    trainer.predict(p.data(6), to=lambda _: types.append((torch.eye(2) @ torch.eye(2)).dtype))
+    assert types == [torch.float] * 3
