@@ -16,15 +16,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
 from itw import __version__
 from itw.checkpoint import folders
+from itw.checkpoint.copies import Copies
 from itw.checkpoint.encoding import storable
 from itw.checkpoint.frozen import FrozenFiles, Plan
+from itw.checkpoint.json_rows import dumps_with
 from itw.checkpoint.reading import (
     CHECKSUMS,
     FORMAT,
@@ -59,6 +60,8 @@ class Contents:
     must_be_finite: set[str] = field(default_factory=set)
     tree: dict[str, Any] = field(default_factory=dict)
     """JSON. The workers' trees are merged into the manifest."""
+    history: dict[str, str] = field(default_factory=dict)
+    """Further members of the manifest's `run.cursor`, as JSON text. Only worker 0's count."""
 
 
 class Writer:
@@ -67,8 +70,9 @@ class Writer:
     def __init__(self, peers: Collectives, keep: int | None) -> None:
         self._peers, self._rank, self._keep = peers, peers.global_rank(), keep
         self._shard_is_over, self._abandoned = threading.Event(), threading.Event()
-        self._copies: dict[str, Tensor] = {}
+        self._copies = Copies()
         self.frozen = FrozenFiles(peers)
+        self._has_pruned = False
         self._thread: threading.Thread | None = None
         self._outcome: Path | BaseException | None = None
 
@@ -76,6 +80,10 @@ class Writer:
         """A collective. Agree on a place for receipts that no earlier run has used."""
         place = self._peers.broadcast_obj(uuid.uuid4().hex)
         self._store: Any = dist.PrefixStore(place, self._peers.job.store)
+
+    def prepare(self, shards: dict[str, Shard]) -> None:
+        """Get the memory that `start` will copy these into, in the background."""
+        self._copies.prepare({key: shard.tensor for key, shard in shards.items()})
 
     def start(self, target: Path, contents: Contents, writers: int, *, final: bool) -> None:
         """Copy the contents, and return while they are written. Call `finish` before the next.
@@ -112,18 +120,10 @@ class Writer:
 
     def free(self) -> None:
         """Release the memory that is kept for the next save."""
-        self._copies = {}
+        self._copies.clear()
 
     def _copy(self, shards: dict[str, Shard]) -> None:
-        # The copies are reused: touching fresh memory takes longer than filling it.
-        earlier, self._copies = self._copies, {}
-        for key, shard in shards.items():
-            source, copy = shard.tensor, earlier.pop(key, None)
-            if copy is None or (copy.shape, copy.dtype) != (source.shape, source.dtype):
-                copy = torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
-            self._copies[key] = copy.copy_(source, non_blocking=source.is_cuda)
-        if any(shard.tensor.is_cuda for shard in shards.values()):
-            torch.cuda.synchronize()
+        self._copies.take({key: shard.tensor for key, shard in shards.items()})
 
     def _run(self, target: Path, contents: Contents, plan: Plan, writers: int) -> None:
         folder, abandoned = _partial(target), self._abandoned
@@ -132,7 +132,7 @@ class Writer:
             keys = [f"{target.name}/{rank}" for rank in range(writers)]
             if self._rank == 0:
                 others = [json.loads(self._receive(key, abandoned)) for key in keys[1:]]
-                self._complete(target, plan, [json.loads(receipt), *others])
+                self._complete(target, plan, contents.history, [json.loads(receipt), *others])
             else:
                 self._send(keys[self._rank], receipt)
             self._outcome = target
@@ -151,9 +151,11 @@ class Writer:
             tensors[key] = (tensors.get(key) or self.frozen.entries[key]) | {"digest": digest}
         return manifest, sums | plan.linked
 
-    def _complete(self, target: Path, plan: Plan, receipts: list[dict[str, Any]]) -> None:
+    def _complete(
+        self, target: Path, plan: Plan, history: dict[str, str], receipts: list[dict[str, Any]]
+    ) -> None:
         manifest, sums = self._describe(target, plan, receipts)
-        commit(target, manifest, sums, here=list(sums))
+        commit(target, manifest, history, sums, here=list(sums))
         damaged = [name for receipt in receipts for name in receipt["damaged"]]
         self.frozen.remember(target, manifest["tensors"], sums, damaged)
         if damaged:  # The checkpoint stays, since the rest of it is good.
@@ -163,7 +165,9 @@ class Writer:
             )
         repair(target, self.frozen.damaged)
         self.frozen.damaged.clear()
-        folders.prune(target.parent, self._keep)
+        if not self._has_pruned or folders.may_displace(target, self._keep):
+            folders.prune(target.parent, self._keep)
+            self._has_pruned = True
 
     def _try_shard(self, folder: Path, contents: Contents, plan: Plan, writers: int) -> str:
         """Any failure goes into the receipt, so that worker 0 does not wait for this shard."""
@@ -279,13 +283,19 @@ def _merged(target: Path, receipts: list[dict[str, Any]]) -> tuple[dict[str, Any
     return manifest | {"tensors": tensors}, sums
 
 
-def commit(target: Path, manifest: dict[str, Any], sums: dict[str, str], here: list[str]) -> None:
+def commit(
+    target: Path,
+    manifest: dict[str, Any],
+    history: dict[str, str],
+    sums: dict[str, str],
+    here: list[str],
+) -> None:
     """Give the folder its manifest and its name. `here` lists the files that it must hold."""
     folder = _partial(target)
     for key, entry in manifest["tensors"].items():
         if not is_covered_once(entry):
             raise CheckpointError(f"The workers' parts of {key} do not add up to the whole tensor.")
-    text = json.dumps(manifest)
+    text = dumps_with(manifest, {"run": {"cursor": history}})
     if len(text) > MAX_MANIFEST_BYTES:
         raise CheckpointError(
             f"The manifest of {target.name} would be over the limit of {MAX_MANIFEST_BYTES:,} "

@@ -4,7 +4,8 @@ tests/test_compat.py fails when one of them moves.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -225,6 +226,22 @@ def initialize_root(root: Any) -> None:
 def local_elements(dtensor: Any) -> Tensor:
     """A flat view of this worker's shard. `to_local` would add an autograd function each time."""
     return dtensor._local_tensor.detach().view(-1)
+
+
+def own_parts(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The values with each DTensor's own part in its place, and how each is laid out, or None."""
+    specs = [getattr(each, "_spec", None) for each in values]
+    parts = [each._local_tensor if spec else each for each, spec in zip(values, specs, strict=True)]
+    return parts, [spec and (spec.mesh, spec.placements) for spec in specs]
+
+
+def laid_out_like(part: Tensor, like: Any) -> Tensor:
+    """Undo `own_parts`. The public `from_local` would move an offloaded part to the GPU."""
+    if (spec := getattr(like, "_spec", None)) is None:
+        return part
+    if part.dtype != like.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return type(like)(part, spec, requires_grad=False)
 
 
 def replace_local(dtensor: Any, elements: Tensor) -> None:
