@@ -43,6 +43,8 @@ from itw.strategies.fsdp import FSDPStrategy as FSDPStrategy
 from itw.strategies.horovod import HorovodStrategy as HorovodStrategy
 from itw.strategies.registry import get_strategy as get_strategy
 from itw.strategies.single import NonDistributedStrategy as NonDistributedStrategy
+from itw.tools.sweep.api import sweep as sweep
+from itw.tools.sweep.results import SweepResult as SweepResult
 from itw.trainers.decorator import distributed as distributed
 from itw.trainers.gan import GANTrainer as GANTrainer
 from itw.trainers.lightning import TorchLightningTrainer as TorchLightningTrainer

@@ -359,3 +359,38 @@ itw_job() {
         itw_finish $?
     done
 }
+
+# itw_step NODES WORKERS GPUS STEPS COMMAND...
+#
+# Runs COMMAND as a step that leaves the rest of the allocation to others. It gets WORKERS tasks and
+# GPUS on each of NODES nodes, and its share of a node that STEPS such steps use at once.
+itw_step() {
+    local count=$1 per_node=$2 gpus=$3 steps=$4 active_before_site granted nodes cpus layout
+    local python container prelude='trap "" USR1'
+    shift 4
+    active_before_site=${VIRTUAL_ENV:-}:${CONDA_PREFIX:-}
+    itw_load_site
+    mapfile -t granted < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+    nodes=("${granted[@]}")
+    itw_choose_runtime
+    itw_export_deadline
+    [[ $1 != python ]] || set -- "$python" "${@:2}"
+
+    cpus=$(($(itw_per_node "$SLURM_JOB_CPUS_PER_NODE" | sort -n | head -n 1) / steps / per_node))
+    ((cpus > 0)) || cpus=1
+    layout=(--exact --nodes="$count" --ntasks=$((count * per_node)) --ntasks-per-node="$per_node")
+    layout+=(--cpus-per-task="$cpus")
+    # A step takes all of the job's memory and GPUs unless it names its own, and the others wait.
+    ((${SLURM_MEM_PER_NODE:-0} == 0)) || layout+=(--mem=$((SLURM_MEM_PER_NODE / steps)))
+    unset SLURM_GPUS SLURM_GPUS_PER_{NODE,TASK} SLURM_TRES_{PER_TASK,BIND} SLURM_GPU_BIND
+    unset SLURM_CPUS_PER_GPU SLURM_NTASKS_PER_GPU SLURM_NO_KILL MASTER_ADDR MASTER_PORT
+    if ((gpus == 0)); then
+        layout+=(--gres=none)
+        prelude+='; export CUDA_VISIBLE_DEVICES='
+    elif [[ -z ${ITW_GPUS_PER_NODE:-} ]]; then
+        layout+=(--gpus-per-node="$gpus")
+    fi
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cpus} PYTHONUNBUFFERED=1
+    exec srun "${layout[@]}" --kill-on-bad-exit=1 --export=ALL "${ITW_SRUN_OPTIONS[@]}" \
+        "${container[@]}" sh -c "$prelude"'; exec "$@"' worker "$@"
+}

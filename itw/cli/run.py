@@ -1,6 +1,5 @@
 """`itw run`: train from a config file or a script, on local workers or the launcher's."""
 
-import re
 import sys
 from typing import Annotated
 
@@ -33,7 +32,9 @@ def run(
     """Train from a config file or a script."""
     program = program_of(ctx, target, ["resume=auto"] * resume + (words or []), strategy)
     if print_config:
-        typer.echo(_as_yaml(program.resolved()), nl=False)
+        from itw.tools.run.writing import as_yaml
+
+        typer.echo(as_yaml(program.resolved()), nl=False)
         return
     count = plan_launch(program, workers, max_restarts)
     if not count:
@@ -50,18 +51,3 @@ def run(
     elif outcome.code and not outcome.explained:
         notice(f"error: {outcome.describe()}.")
     raise typer.Exit(outcome.code)
-
-
-def _as_yaml(settings: object) -> str:
-    import yaml
-
-    from itw.config.files import parse_value
-
-    class Dumper(yaml.SafeDumper):
-        def represent_str(self, data: str) -> yaml.ScalarNode:
-            # PyYAML would leave the text "1e-3" bare, and itw would read that back as a number.
-            plain = re.fullmatch(r"[^\W\d][\w./-]*", data) and parse_value(data) == data
-            return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else '"')
-
-    Dumper.add_representer(str, Dumper.represent_str)
-    return yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)

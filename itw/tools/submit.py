@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from itw.errors import ConfigurationError, LaunchError
@@ -60,30 +60,54 @@ def render(
     directives += [f"--gpus-per-node={gpus_per_node}"] if gpus_per_node else []
     directives += [f"--time={time}"] if time else []
     directives += ["--requeue", "--no-kill", "--open-mode=append", "--signal=B:USR1@60", *options]
-    site = _find_site(site)
+    return _script(
+        [*map(_directive, directives), ""],
+        _find_site(site),
+        {"ITW_MIN_NODES": min_nodes, "ITW_MAX_RESTARTS": max_restarts},
+        ["itw_job", _checked_strategy(strategy), *command],
+    )
+
+
+def render_step(
+    command: Sequence[str],
+    *,
+    nodes: int,
+    workers_per_node: int,
+    gpus_per_node: int,
+    steps_per_node: int,
+    site: Path | None = None,
+) -> str:
+    """The script that runs `command` as one of several steps in the current allocation."""
+    layout = map(str, (nodes, workers_per_node, gpus_per_node, steps_per_node))
+    return _script([], _find_site(site), {}, ["itw_step", *layout, *command])
+
+
+def _script(
+    head: Sequence[str], site: Path | None, variables: Mapping[str, int | None], call: Sequence[str]
+) -> str:
     lines = [
         "#!/usr/bin/env bash",
-        *map(_directive, directives),
-        "",
+        *head,
         f"cd {_quote(os.getcwd())} || exit",
         *([f"ITW_SITE={_quote(str(site))}"] if site else []),
-        *([] if min_nodes is None else [f"ITW_MIN_NODES={min_nodes}"]),
-        *([] if max_restarts is None else [f"ITW_MAX_RESTARTS={max_restarts}"]),
+        *(f"{name}={value}" for name, value in variables.items() if value is not None),
         f"ITW_DEFAULT_PYTHON={_quote(sys.executable)}",
         f"source {_quote(str(_BODY))} || exit",
-        " ".join(map(_quote, ["itw_job", _checked_strategy(strategy), *command])),
+        " ".join(map(_quote, call)),
     ]
     return "\n".join(lines) + "\n"
 
 
-def submit_script(script: str) -> int:
+def submit_script(script: str, env: Mapping[str, str] | None = None) -> int:
     """Queue the script, and return the job's id."""
     if not shutil.which("sbatch"):
         raise LaunchError(
             "sbatch is not on PATH. Run this on the cluster's login node, "
             "or add --dry-run to see the job script."
         )
-    result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    result = subprocess.run(
+        ["sbatch", "--parsable"], input=script, capture_output=True, text=True, env=env
+    )
     job = re.search(r"^(\d+)(;\S+)?$", result.stdout, re.MULTILINE)
     if result.returncode or not job:
         raise LaunchError(f"Slurm did not take the job:\n{(result.stdout + result.stderr).strip()}")

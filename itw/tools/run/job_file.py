@@ -24,6 +24,8 @@ from itw.trainers.scripts import checked_arguments, normalised, overridden, spli
 MODELS = ("model", "generator", "discriminator")
 DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
 OBJECTS = ("trainer", *MODELS, *DATASETS, "metrics", "callbacks")
+MODULES = "_modules_"
+"""The folder of the job's own modules, for a file that is not beside them."""
 _STOCK = ("itw.TorchTrainer", "itw.GANTrainer")
 
 
@@ -34,6 +36,8 @@ class JobFile:
         self, path: Path, written: dict[str, Any], overrides: list[str], strategy: str | None
     ) -> None:
         self.path = path
+        self.modules = (path.resolve().parent / str(written.get(MODULES) or "")).resolve()
+        self._has_moved = written.pop(MODULES, None) is not None
         with naming_file(self.path):
             settings = _normalised(written)
             if strategy and not _same_engine(settings.get("strategy"), strategy):
@@ -51,7 +55,8 @@ class JobFile:
         if "strategy" in arguments and not has_target(strategy := arguments["strategy"]):
             options = as_mapping(strategy)
             typed["strategy"] = options if len(options) > 1 else options["name"]
-        return {key: typed.get(key, value) for key, value in self.settings.items()}
+        job = {key: typed.get(key, value) for key, value in self.settings.items()}
+        return job | ({MODULES: str(self.modules)} if self._has_moved else {})
 
     def check(self) -> None:
         """Follow every import path, and build what is cheap and changes nothing."""
@@ -132,7 +137,7 @@ class JobFile:
         return {key: value for key, value in self.settings.items() if key not in OBJECTS}
 
     def _find_modules(self) -> None:
-        sys.path[:0] = [str(self.path.resolve().parent), str(Path.cwd())]
+        sys.path[:0] = [str(self.modules), str(Path.cwd())]
 
 
 def _normalised(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from itw.tools.run.job_file import JobFile
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc")
+# A config may stand for a script, its arguments, and the seed that the script starts from.
+SCRIPT, SCRIPT_ARGUMENTS, SCRIPT_SEED = "_script_", "_args_", "_seed_"
 
 
 @dataclass
@@ -44,12 +46,12 @@ class Program:
 
     def resolved(self) -> dict[str, Any]:
         """A config's whole job, or the settings that are laid over a script's."""
-        return self._file().resolved() if self.is_config else self._script_overrides()
+        return self._job().resolved() if self.is_config else self._script_overrides()
 
     def check(self) -> None:
         """Find what can be found wrong before any worker starts."""
         if self.is_config:
-            self._file().check()
+            self._job().check()
         elif "strategy" in (overrides := self._script_overrides()):
             from itw.strategies.registry import get_strategy
 
@@ -58,8 +60,12 @@ class Program:
     def execute(self, forced: Mapping[str, Any] | None = None) -> None:
         """Run as one worker. `forced` holds trainer overrides that win over all others."""
         if self.is_config:
-            os.environ["ITW_OVERRIDES"] = merged_overrides(forced or {})
-            self._file().execute()
+            job = self._job()
+            if isinstance(job, ScriptFile):
+                job.execute(forced)
+            else:
+                os.environ["ITW_OVERRIDES"] = merged_overrides(forced or {})
+                job.execute()
             return
         os.environ["ITW_OVERRIDES"] = merged_overrides(self._script_overrides(), forced or {})
         sys.argv = [self.path, *self.arguments]
@@ -72,13 +78,20 @@ class Program:
         path = f"./{self.path}" if self.path.startswith("-") else self.path
         return ["run", path, *strategy, *self.overrides, "--", *self.arguments]
 
-    def _file(self) -> JobFile:
+    def read(self) -> dict[str, Any]:
+        """What a config file holds. A script gives nothing."""
         from itw.config.files import read_mapping
 
-        written = read_mapping(self.path)  # First, so that a wrong file does not wait for torch.
+        return read_mapping(self.path) if self.is_config else {}
+
+    def job_file(self, written: dict[str, Any]) -> JobFile:
         from itw.tools.run.job_file import JobFile
 
         return JobFile(Path(self.path), written, self.overrides, self.strategy)
+
+    def _job(self) -> JobFile | ScriptFile:
+        written = self.read()  # First, so that a wrong file does not wait for torch.
+        return ScriptFile(self, written) if SCRIPT in written else self.job_file(written)
 
     def _script_overrides(self) -> dict[str, Any]:
         from itw.config.files import apply_overrides
@@ -101,6 +114,44 @@ class Program:
             as_mapping(overrides["strategy"])
         config = {key: value for key, value in settings.items() if key not in ARGUMENTS}
         return overrides | ({"config": config} if config else {})
+
+
+class ScriptFile:
+    """A config that names a script. Its other keys are laid over the script's settings."""
+
+    def __init__(self, given: Program, written: dict[str, Any]) -> None:
+        from itw.tools.run.writing import as_word
+
+        script, arguments = written.pop(SCRIPT), written.pop(SCRIPT_ARGUMENTS, None) or []
+        self._seed = written.pop(SCRIPT_SEED, None)
+        names_script = isinstance(script, str) and not script.lower().endswith(CONFIG_SUFFIXES)
+        if not (names_script and isinstance(arguments, list)):
+            raise ConfigurationError(
+                f"{given.path}: {SCRIPT} must be the path of a Python script, and "
+                f"{SCRIPT_ARGUMENTS} a list of its arguments."
+            )
+        if given.strategy:
+            written.pop("strategy", None)
+        words = [as_word(key, value) for key, value in written.items()]
+        path = os.path.normpath(Path(given.path).resolve().parent / script)
+        self.program = Program(
+            path, [*words, *given.overrides], list(map(str, arguments)), given.strategy
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        program, settings = self.program, self.program.resolved()
+        head = {SCRIPT: program.path, SCRIPT_ARGUMENTS: program.arguments, SCRIPT_SEED: self._seed}
+        return head | settings.pop("config", {}) | settings
+
+    def check(self) -> None:
+        self.program.check()
+
+    def execute(self, forced: Mapping[str, Any] | None) -> None:
+        from itw.data.seeds import seed_all
+
+        if self._seed is not None:
+            seed_all(self._seed, "script")
+        self.program.execute(forced)
 
 
 def merged_overrides(*layers: Mapping[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""`itw sweep`: search hyperparameters, and cross-validate."""
