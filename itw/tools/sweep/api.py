@@ -1,6 +1,7 @@
 """`itw.sweep`, which is also all that the command does."""
 
 import contextlib
+import hashlib
 import importlib.util
 import os
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from itw.cluster import outputs
 from itw.config.settings import Count, Settings, Size
 from itw.errors import ConfigurationError, MissingDependencyError
-from itw.messages import notice
+from itw.messages import notice, warn
 from itw.tools.run.program import Program
 from itw.tools.run.writing import as_word
 from itw.tools.sweep.folds import TARGET, Folds
@@ -115,6 +116,12 @@ def sweep(
     definition = {f"the job's {key}": value for key, value in task.deciding().items()}
     definition |= wanted.deciding | {"the seed": given.seed, "the folds": split and asdict(split)}
     with claimed(folder, wanted.metric.goal, definition) as journal, contextlib.closing(runner):
+        code = hashlib.sha256(task.source().encode(errors="replace")).hexdigest()
+        if journal.remember("code", code) != code and any(r.scores for r in journal.records()):
+            warn(
+                f"{task.name} has been edited since this search began, and the earlier trials are "
+                "kept. If the edit changes their scores, choose another --output."
+            )
         if isinstance(task, FunctionJob):
             task.keep()
         search = Search(folder, task, wanted, split, given.seed, given.parallel, runner, journal)
@@ -135,7 +142,7 @@ def sweep(
                 search.run(on_end, lambda: shown.draw(search.live))
             finally:
                 files.write(final=True)
-    if search.stopped == "time_limit" and isinstance(runner, StepRunner):
+    if search.stopped in ("time_limit", "SIGUSR1") and isinstance(runner, StepRunner):
         requeue()
     best = best_of(search.records, wanted.metric.sign)
     found: Any = (best.number, best.values, best.score, best.spread) if best else [None] * 4

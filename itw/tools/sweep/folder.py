@@ -40,9 +40,7 @@ def claimed(folder: Path, goal: str, definition: Mapping[str, Any]) -> Iterator[
 
 def _journal_for(folder: Path, goal: str, now: dict[str, Any]) -> Journal:
     journal = Journal(folder, goal)
-    if (before := journal.definition) is None:
-        journal.define(now)
-        return journal
+    before = journal.remember("definition", now)
     # As text, since NaN does not equal itself.
     text = functools.partial(json.dumps, sort_keys=True)
     changed = [key for key in before | now if text(before.get(key)) != text(now.get(key))]

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import inspect
 import json
 import os
 import sys
@@ -56,6 +57,10 @@ class Job:
     @property
     def name(self) -> str:
         return Path(self._program.path).name
+
+    def source(self) -> str:
+        """The code that a script or a function runs, without its comments."""
+        return ast.dump(self._source)
 
     def settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The contents of a trial's job file, with absolute paths."""
@@ -150,13 +155,21 @@ class FunctionJob(Job):
                 f"The function cannot be sent to the workers: {error}. Create open files, locks, "
                 "loggers and trainers inside it, rather than using ones from outside."
             ) from error
-        self._file, self._name = folder / "function.py", getattr(function, "__name__", "function")
+        self._file, self._function = folder / "function.py", function
         # Until `keep`, any existing file serves to check the settings with.
         super().__init__(Program(__file__, **program), [], seed)
 
     @property
     def name(self) -> str:
-        return self._name
+        return str(getattr(self._function, "__name__", "function"))
+
+    def source(self) -> str:
+        with contextlib.suppress(OSError, TypeError):
+            return inspect.getsource(self._function)
+        return ""
+
+    def deciding(self) -> dict[str, Any]:
+        return super().deciding() | {"function": self.name}
 
     def keep(self) -> None:
         with replacing(self._file.with_suffix(".pickle")) as scratch:

@@ -45,13 +45,11 @@ class Journal:
                 f"{file} is damaged ({error}). Restore it, or choose another --output."
             ) from None
 
-    @property
-    def definition(self) -> dict[str, Any] | None:
-        """What the search was started with."""
-        return self._study.user_attrs.get("definition")
-
-    def define(self, definition: Mapping[str, Any]) -> None:
-        self._study.set_user_attr("definition", definition)
+    def remember(self, key: str, value: Any) -> Any:
+        """Keep a fact about the search, unless it has one of that name. Returns the one it has."""
+        if key not in self._study.user_attrs:
+            self._study.set_user_attr(key, value)
+        return self._study.user_attrs[key]
 
     def trials(self) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False)

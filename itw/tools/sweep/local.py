@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 
@@ -81,12 +82,14 @@ class LocalRunner:
         return True
 
     def close(self) -> None:
-        """Workers that still run save and stop by themselves."""
+        """Workers that still run are killed, as by a second Ctrl-C."""
+        for _ in range(2 * bool(self._busy)):
+            for slot in self._busy.values():
+                self._slots[slot][0].send_signal(signal.SIGINT)
+            time.sleep(0.25)
         for _, line in self._slots.values():
             line.close()
-        for slot, (process, _) in self._slots.items():
-            if slot in self._busy.values():
-                process.kill()
+        for process, _ in self._slots.values():
             process.wait()
 
 
@@ -100,7 +103,8 @@ def _serve(line: Connection, workers: int) -> None:
         os.kill(os.getpid(), signal.SIGTERM)  # The search is over or was killed.
         folders.put("")
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    for stop in (signal.SIGINT, signal.SIGTERM):  # During a run, they go to its workers instead.
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     threading.Thread(target=listen, daemon=True).start()
     with contextlib.closing(ForkServer()) as server, contextlib.suppress(OSError, LaunchError):
         for folder in iter(folders.get, ""):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,9 +60,10 @@ class Run:
 
     @property
     def last_words(self) -> str:
-        lines = self.log.read_bytes()[-4000:].splitlines() if self.log.exists() else []
-        texts = (line.decode(errors="replace").strip() for line in reversed(lines))
-        return next((t for t in texts if t and not t.startswith(("itw: ", "srun: ", "slurm"))), "")
+        """The first complaint near the end of the log, or else its last line."""
+        ending = self.log.read_bytes()[-3000:] if self.log.exists() else b""
+        lines = ending.decode(errors="replace").strip().splitlines() or [""]
+        return next((line for line in lines if re.search("[Ee]rror:", line)), lines[-1]).strip()
 
     def is_live(self) -> bool:
         """Whether a main worker holds it, such as one that an earlier command has left behind."""

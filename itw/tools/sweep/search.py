@@ -1,6 +1,5 @@
 """The search itself: start trials while there is room, and record how each one ends."""
 
-import json
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -245,7 +244,7 @@ class Search:
         if record.state != COMPLETE or "loss" not in self.sweep.metric.name and len(values) < 4:
             return
         for other in self.records:
-            if other is not record and json.dumps(other.curves) == json.dumps(record.curves):
+            if other is not record and other.state == COMPLETE and other.curves == record.curves:
                 names = " or ".join(k for k, v in record.values.items() if v != other.values[k])
                 self._say(f"Changing {names} made no difference at all. Does the job use it?", warn)
 

@@ -237,7 +237,7 @@ def requeue() -> None:
     """The allocation's time is nearly up. Its script will run again, and continue the search."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     job = f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
-    notice(f"The time limit is near. Requeueing job {job}.")
+    notice(f"The trials are saved. Requeueing job {job}.")
     subprocess.run(["scontrol", "requeue", job], check=False)
 
 
