@@ -76,12 +76,13 @@ def sweep(
     if has_file and metric:
         raise ConfigurationError(f"--metric is for use without a sweep file. Put it in {config}.")
     program = program_of(ctx, target, settings)
-    given = {"nodes": nodes, "gpus_per_node": gpus_per_node, "time": time, "site": site}
+    given: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus_per_node, "time": time}
     given |= {"partition": partition, "account": account, "name": name, "sbatch": sbatch or None}
-    given |= {"min_nodes": min_nodes, "max_restarts": max_restarts}
+    given |= {"min_nodes": min_nodes, "max_restarts": max_restarts, "site": site}
     options = {key: value for key, value in given.items() if value is not None}
 
     from itw.tools.sweep import api
+    from itw.tools.sweep.progress import say
     from itw.tools.sweep.records import shown
     from itw.tools.sweep.results import BEST, PAGE, TABLE
     from itw.tools.sweep.runs import Run
@@ -108,15 +109,15 @@ def sweep(
         retry_failed=retry_failed,
         slurm=options or slurm,
     )
-    typer.echo(f"\nWrote {output / TABLE} and {output / PAGE}.")
+    say(f"\nWrote {output / TABLE} and {output / PAGE}.")
     if result.best_parameters is not None:
         spread = f" ± {result.best_spread:.2g} over {folds} folds" if folds else ""
-        typer.echo(f"The best is trial {result.best_trial}, with {result.best_score:.5g}{spread}.")
+        say(f"The best is trial {result.best_trial}, with {result.best_score:.5g}{spread}.")
         for key, value in result.best_parameters.items():
-            typer.echo(f"  {key}: {shown(value)}")
-        typer.echo(f"Train it with: itw run {shlex.quote(str(output / BEST))}")
+            say(f"  {key}: {shown(value)}")
+        say(f"Train it with: itw run {shlex.quote(str(output / BEST))}")
     if result.stopped:
-        typer.echo(f"Stopped early ({result.stopped}). The same command continues the search.")
+        say(f"Stopped early ({result.stopped}). The same command continues the search.")
     elif result.best_trial is None:
         raise LaunchError(
             f"No trial is complete. {output / TABLE} has the causes. Once they are mended, add "

@@ -76,7 +76,7 @@ def test_failures_are_recorded_and_a_stopped_trial_resumes(itw_here, tmp_path):
     assert table.state.tolist() == [*["failed"] * 4, "complete", "failed", "unfinished"]
     assert table.cause[0] == "ValueError: =planted <b>here</b>"
     assert table.cause[2] == "Worker 1 of 2 was ended by signal 9 (Killed)."
-    assert re.search("NaN|infinite|finite", table.cause[5])
+    assert re.search("The loss is (inf|nan) on worker 0", table.cause[5])
     page = Path("sweep/report.html").read_text()
     assert "&lt;b&gt;here" in page and "<b>here" not in page
     assert 'alt="Effect of optim_lr"' in page and 'alt="All curves"' in page

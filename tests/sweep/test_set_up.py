@@ -1,4 +1,4 @@
-"""What a search works out before any worker starts: folds, job files, and its share of a machine."""
+"""What a search works out before any worker starts: folds, job files and its share of GPUs."""
 
 import re
 

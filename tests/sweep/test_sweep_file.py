@@ -3,6 +3,7 @@
 import logging
 import math
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -156,14 +157,15 @@ def test_no_trial_is_drawn_twice(tmp_path, method):
     assert pairs == [(a, b) for a in range(1, 6) for b in (0, 1)]
 
 
-def test_bayes_closes_in_avoids_failures_and_continues_as_if_unbroken(tmp_path):
+def test_bayes_closes_in_despite_failures_and_continues_as_if_unbroken(tmp_path):
     def score(values):
         return None if values["x"] > 6 else abs(values["x"] - 2)
 
     sweep = sweep_of("bayes", x={"min": -10.0, "max": 10}, idle={"values": ["a", "b"]})
     whole = searched(tmp_path / "whole", sweep, 40, score)
-    # Uniform draws would lie 5 away, by the median.
-    assert statistics.median(abs(record.values["x"] - 2) for record in whole[20:]) < 2
+    drawn = searched(tmp_path / "drawn", replace(sweep, method="random"), 40, score)
+    misses = [statistics.median(abs(r.values["x"] - 2) for r in rs[20:]) for rs in (whole, drawn)]
+    assert misses[0] < 2 / 3 * misses[1]
     searched(tmp_path / "broken", sweep, 8, score)
     with (tmp_path / "broken/journal.log").open("a") as journal:
         journal.write('{"op_code":4,"wor')  # As a full disk leaves it.

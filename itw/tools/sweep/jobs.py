@@ -191,7 +191,7 @@ def _is_itws(key: str) -> bool:
 
 def _options(nodes: list[ast.AST]) -> dict[str, str]:
     """The long options that the script declares with argparse or click, and their actions."""
-    found = {}
+    found: dict[str, str] = {}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if getattr(call.func, "attr", None) in ("add_argument", "option"):
             action = [

@@ -30,7 +30,7 @@ def quietly() -> Iterator[None]:
 
 
 class Journal:
-    def __init__(self, folder: Path, goal: str) -> None:
+    def __init__(self, folder: Path, goal: Any) -> None:
         file = folder / FILE
         lock = JournalFileOpenLock(str(file), grace_period=10)
         _drop_torn_line(file, lock)

@@ -13,6 +13,12 @@ from itw.tools.sweep.sweep_file import Sweep
 _REDRAW_SECONDS = 0.5
 
 
+def say(text: str) -> None:
+    """A letter that the terminal lacks must not end a search."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 class Progress:
     def __init__(self, sweep: Sweep, records: list[Record]) -> None:
         self._sweep, self._records = sweep, records
@@ -40,7 +46,7 @@ class Progress:
             outcome += f", pruned at measurement {len(record.curves[0])}" * (record.state == PRUNED)
         values = " ".join(f"{p.name}={shown(record.values[p.name])}" for p in self._sweep.searched)
         label = f"Trial {record.number}" + f" ({values})" * bool(values)
-        print(f"{label}: {outcome}. {self._best()}".rstrip(), flush=True)
+        say(f"{label}: {outcome}. {self._best()}".rstrip())
 
     def draw(self, live: Mapping[int, Run]) -> None:
         if not self._bar or time.monotonic() < self._next_draw:

@@ -71,4 +71,5 @@ def write_table(table: pd.DataFrame, file: Path) -> None:
         _as_text(name): pd.Series([cell(value) for value in column], dtype=object)
         for name, column in table.items()
     }
-    write_whole(file, pd.DataFrame(cells).to_csv(index=False))
+    text = pd.DataFrame(cells).to_csv(index=False)
+    write_whole(file, text.encode(errors="backslashreplace").decode())

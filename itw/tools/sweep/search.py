@@ -95,7 +95,9 @@ class Search:
             self._add(trials[record.number], record.values, record.number)
 
     def run(self, on_end: Callable[[Record], None], meanwhile: Callable[[], None]) -> None:
-        handlers = {n: self._on_signal for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+        handlers: dict[signal.Signals, Any] = dict.fromkeys(_SIGNALS, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup.
+            del handlers[signal.SIGHUP]
         with handled(handlers):
             try:
                 self._until_done(on_end, meanwhile)
@@ -170,7 +172,7 @@ class Search:
         if sweep.length and sum(r.repeats is None for r in self.records) >= sweep.length:
             return False
         best = None if metric.target is None else best_of(self.records, metric.sign)
-        if best and metric.sign * best.score <= metric.sign * metric.target:
+        if best and metric.sign * (best.score or 0) <= metric.sign * metric.target:
             self._say(f"Trial {best.number} has reached the metric's target.", notice)
             return False
         self._add(*next_point(sweep, self.seed, self.journal.trials(), self.records), None)

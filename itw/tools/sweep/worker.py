@@ -113,10 +113,9 @@ def _fix_update_size(trainer: TorchTrainer, train: Any) -> dict[str, Any]:
     size = train.batch_size if isinstance(train, DataLoader) else config.batch_size
     if config.is_set("global_batch_size") or has_own_loaders or not size:
         return {}
-    settled = {"global_batch_size": size, "batch_size": None}
-    for key, value in settled.items():
-        setattr(config, key, value)
-    return settled
+    config.global_batch_size = size
+    config.model_fields_set.discard("batch_size")
+    return {"global_batch_size": size, "batch_size": None}
 
 
 def _used_own_time(trainer: TorchTrainer, reason: str) -> bool:
