@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from torch.utils.data import DataLoader
 
 import itw
 from itw.tools.sweep.folds import Folds
@@ -142,6 +143,28 @@ def test_the_documented_function_runs_and_its_best_repeats(itw_here, capsys, mon
     assert f"Best so far: {result.best_score:.5g}" in shown and "Running: 3" in shown
     assert itw_here("run", result.folder / "best.yaml").code == 0
     assert history("checkpoints")[-1] == pytest.approx(result.best_score, abs=1e-6)
+
+
+def test_a_loader_is_shared_and_an_endless_search_ends_when_all_fail(tmp_path):
+    def train(parameters):
+        if Path("once").exists():
+            return
+        settings = {"loss": "mse", "optimizer": "sgd", "optim_momentum": 0, **parameters}
+        trainer = itw.TorchTrainer(settings, 4, toy.line(), callbacks=[Once()])
+        trainer.execute(DataLoader(toy.points(), 8), toy.points(16, 100))
+
+    class Once(itw.Callback):
+        def on_run_end(self, trainer):
+            Path("once").write_text(str(trainer.config.batch_size))
+
+    config = {"method": "random", "parameters": {"lr": {"min": 0.01, "max": 0.1}}}
+    with pytest.warns(itw.ItwWarning, match="shares one batch"):
+        result = itw.sweep(train, config, workers=2)
+    assert result.trials.state.tolist() == ["complete", *["failed"] * 10]
+    assert "ended without training" in result.trials.cause[1]
+    expected = toy.plain_curve(result.best_parameters["lr"])[-1]
+    assert result.best_score == pytest.approx(expected, abs=1e-5)
+    assert Path("once").read_text() == "4"
 
 
 def results_in(folder):

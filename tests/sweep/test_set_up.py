@@ -132,6 +132,13 @@ def test_parallel_trials_get_gpus_of_their_own(monkeypatch):
     assert dealt(1, 5) == ["4", "5", "6", "7", "4"]
 
 
+def test_steps_that_would_wait_for_ever_are_refused(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    with pytest.raises(itw.LaunchError, match="runs in a step of srun's"):
+        itw.sweep(toy.SCRIPT, folds=2, slurm=True)
+
+
 def test_the_size_of_a_slurm_job(itw_here):
     assert [Options(gpus_per_node=4).layout(n) for n in (None, 2, 8)] == [(1, 4), (1, 2), (2, 4)]
     assert [Options(nodes=2).layout(n) for n in (None, 6)] == [(2, 1), (2, 3)]

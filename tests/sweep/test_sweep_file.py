@@ -136,6 +136,13 @@ def test_a_distribution_has_its_quantiles(written, median, upper_quartile):
     assert found == pytest.approx([median, upper_quartile], rel=1e-3)
 
 
+def test_values_from_a_notebook_become_plain():
+    sweep = sweep_of(a={"values": np.logspace(-2, -1, 2)}, b={"values": range(2)})
+    assert repr([each.choices for each in sweep.parameters]) == "[(0.01, 0.1), (0, 1)]"
+    with pytest.raises(ConfigurationError, match="look an object up by its name"):
+        sweep_of(a={"values": [abs]})
+
+
 def test_a_grid_has_each_combination_once_and_may_be_huge(tmp_path):
     sweep = sweep_of(
         "grid", a={"values": [[1], {"b": 2}, True, 1]}, b={"min": 0.1, "max": 0.3, "q": 0.1}

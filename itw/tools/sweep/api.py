@@ -23,7 +23,7 @@ from itw.tools.sweep.progress import Progress
 from itw.tools.sweep.records import UNFINISHED, Record, best_of
 from itw.tools.sweep.results import BEST, PAGE, TABLE, SweepResult, table_of, write_table
 from itw.tools.sweep.slurm import StepRunner, requeue, runner_for
-from itw.tools.sweep.sweep_file import Sweep, read_sweep
+from itw.tools.sweep.sweep_file import Sweep, plain, read_sweep
 from itw.tools.trials import require_own_launch
 
 _PAGE_SECONDS = 60
@@ -98,7 +98,7 @@ def sweep(
     wanted.run_cap = given.run_cap or wanted.run_cap
     folder = Path(output).expanduser().resolve()
     if isinstance(overrides, Mapping):
-        overrides = [as_word(key, value) for key, value in overrides.items()]
+        overrides = [as_word(key, value) for key, value in plain(overrides).items()]
     told: dict[str, Any] = {"overrides": list(overrides), "strategy": strategy}
     if callable(job):
         task: Job = FunctionJob(job, folder, told, given.seed)

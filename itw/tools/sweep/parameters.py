@@ -156,6 +156,8 @@ def _parameter(key: str, spec: _Written) -> Parameter:
     if not kind.endswith(("uniform", "values")):
         return Parameter(key, low=_TAIL, high=1 - _TAIL, q=q, quantile=_quantile(kind, spec))
     low, high = _bounds(kind, spec)
+    if low == high and not q:
+        return Parameter(key, (float(low),))
     found = Parameter(key, low=low, high=high, log="log" in kind, q=q)
     if q and found._multiples()[0] > found._multiples()[1]:
         raise ConfigurationError(f"No multiple of q ({q}) lies between {low:g} and {high:g}.")

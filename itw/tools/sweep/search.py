@@ -20,6 +20,8 @@ from itw.tools.sweep.sweep_file import Sweep
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_SECONDS = 0.1
+_MOST_FAILURES = 10
+"""In a row, for a search that nothing else would end."""
 _NO_TRAINING = (
     "The job ended without training. It must call execute() on an itw.TorchTrainer or "
     "itw.GANTrainer, with a training set."
@@ -81,6 +83,7 @@ class Search:
         self.stopped = ""
         """Why the search ended early, if it did."""
         self._signals: list[tuple[int, float]] = []
+        self._failures_in_a_row = 0
         self._said: set[str] = set()
         self._open = [self._opened(r, True) for r in self.records if r.state == UNFINISHED]
 
@@ -171,6 +174,9 @@ class Search:
         sweep, metric = self.sweep, self.sweep.metric
         if sweep.length and sum(r.repeats is None for r in self.records) >= sweep.length:
             return False
+        if not sweep.length and self._failures_in_a_row >= _MOST_FAILURES:
+            self._say(f"{_MOST_FAILURES} trials in a row have failed, so the search ends.", notice)
+            return False
         best = None if metric.target is None else best_of(self.records, metric.sign)
         if best and metric.sign * (best.score or 0) <= metric.sign * metric.target:
             self._say(f"Trial {best.number} has reached the metric's target.", notice)
@@ -212,14 +218,16 @@ class Search:
     def _judge(self, trial: _Open, fold: int, ending: Ending) -> None:
         run = trial.runs[fold]
         error, interrupted = run.first_error, run.read("interrupted")
+        if not (error or ending.description):
+            error = {"cause": _NO_TRAINING, "is_fatal": True}
         if result := run.read("result"):
             trial.results[fold] = result
         elif interrupted or ending.was_stopped:
             reason = interrupted.get("reason") or ending.description
             notice(f"Trial {trial.record.number} was stopped ({reason}), so no other is started.")
             self.stopped = self.stopped or reason
-        elif error.get("is_fatal") or not (error or ending.description):
-            raise ConfigurationError(error.get("cause", _NO_TRAINING))
+        elif error.get("is_fatal") and not any(record.scores for record in self.records):
+            raise ConfigurationError(error["cause"])
         elif not trial.cause:
             # When a worker is killed, what the others raise is only the echo of that.
             is_echo = "signal" in ending.description
@@ -235,6 +243,7 @@ class Search:
         record.settled = results[0]["settled"] if results else {}
         self.journal.finish(record)
         self._open.remove(trial)
+        self._failures_in_a_row = self._failures_in_a_row + 1 if trial.cause else 0
         for note in (note for result in results for note in result["notes"]):
             self._say(note, warn)
         self._look_for_twin(record)

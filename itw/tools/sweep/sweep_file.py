@@ -1,5 +1,6 @@
 """Read a sweep file, which has the form of a W&B sweep."""
 
+import json
 import math
 import os
 from collections import Counter
@@ -123,7 +124,7 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
     """From a file or its contents. The keys that mean nothing here are named in a notice."""
     is_file = not isinstance(source, Mapping)
     name = str(source) if is_file else "The sweep"
-    written = dict(source) if isinstance(source, Mapping) else read_mapping(source)
+    written = plain(source) if isinstance(source, Mapping) else read_mapping(source)
     unused: list[str] = []
     with naming_file(name):
         if is_file and not written:
@@ -134,6 +135,22 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any]) -> Sweep:
             f"{name} has keys that mean nothing to itw, which are passed over: {', '.join(unused)}."
         )
     return sweep
+
+
+def plain(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As a file would hold it. Values from NumPy, ranges and paths are common in a notebook."""
+
+    def convert(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, range | os.PathLike):
+            return list(value) if isinstance(value, range) else os.fspath(value)
+        raise ConfigurationError(
+            f"{value!r:.60} cannot be a setting of a search. Use numbers, text, lists and dicts, "
+            "and let the job look an object up by its name."
+        )
+
+    return dict(json.loads(json.dumps(dict(given), default=convert)))
 
 
 def _checked(written: dict[str, Any], unused: list[str]) -> Sweep:

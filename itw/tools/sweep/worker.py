@@ -4,9 +4,11 @@ A script builds its own trainer and data, so the trial takes hold in `TorchTrain
 process ends with that call, before the script goes on to write results of its own.
 """
 
+import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +51,20 @@ def main() -> None:
     ) -> Any:
         if train_dataset is None and (validation_dataset, test_dataset) != (None, None):
             return _execute(self, None, validation_dataset, test_dataset)
-        _train(run, self, [train_dataset, validation_dataset, test_dataset], began)
+        with _noting_errors(run, rank):  # Here too, since a script may catch them.
+            _train(run, self, [train_dataset, validation_dataset, test_dataset], began)
         raise SystemExit(0)
 
     TorchTrainer.execute = execute  # type: ignore[method-assign]
     own = {"checkpoints_location": str(run.folder / "checkpoints"), "resume": "auto"}
-    try:
+    with _noting_errors(run, rank):
         Program(str(run.job_file)).execute(own | {"name": run.read("plan")["name"]})
+
+
+@contextlib.contextmanager
+def _noting_errors(run: Run, rank: int) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         cause = str(error) if isinstance(error, ItwError) else f"{type(error).__name__}: {error}"
         is_fatal = isinstance(error, SearchError)
@@ -113,6 +122,8 @@ def _fix_update_size(trainer: TorchTrainer, train: Any) -> dict[str, Any]:
     size = train.batch_size if isinstance(train, DataLoader) else config.batch_size
     if config.is_set("global_batch_size") or has_own_loaders or not size:
         return {}
+    if isinstance(train, DataLoader):
+        train.batch_sampler.batch_size = -(-size // detect().world_size)  # type: ignore[union-attr]
     config.global_batch_size = size
     config.model_fields_set.discard("batch_size")
     return {"global_batch_size": size, "batch_size": None}
