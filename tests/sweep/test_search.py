@@ -22,7 +22,7 @@ from tests.test_docs import blocks
 
 PAGE = ROOT / "docs/sweep.md"
 MNIST = blocks(PAGE, "console")[0].splitlines()[0].removeprefix("$ ")
-SHORT = ["epochs=4", "steps_per_epoch=6", "test_dataset=null"]
+SHORT = ["steps_per_epoch=6", "test_dataset=null"]
 
 
 def history(run):

@@ -7,7 +7,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from itw.tools.report.charts import _STYLE
 from itw.tools.sweep.parameters import Parameter
@@ -94,9 +94,12 @@ def _scatter(axes: Axes, ranking: Sequence[Record], places: Sequence[float], sig
 
 def _scale(axes: Axes, values: Sequence[float], sign: int) -> None:
     """A diverging loss must not flatten the rest."""
-    if sign > 0 and values and 0 < min(values) * 30 < max(values):
+    if sign > 0 and values and 0 < min(values) * 10 < max(values):
         axes.set_yscale("log")
+        if max(values) < 300 * min(values):
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _colour(record: Record, ranking: Sequence[Record]) -> str:

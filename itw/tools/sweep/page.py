@@ -43,7 +43,10 @@ def write_page(file: Path, title: str, sweep: Sweep, records: list[Record]) -> N
         groups[f"Trial {best.number}"] = dict(zip(labels, best.curves, strict=True))
     details = []
     for caption, curves in groups.items():
-        runs = {Run(at, file.parent, label): c for at, (label, c) in enumerate(curves.items())}
+        looks = [1, 0, *range(2, len(curves))]  # The first is orange, as the best is elsewhere.
+        runs = {
+            Run(at, file.parent, key): curves[key] for at, key in zip(looks, curves, strict=False)
+        }
         details.append((caption, list(runs), _inline(chart(runs, may_log=sign > 0))))
     template = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(

@@ -169,7 +169,7 @@ class StepRunner:
         if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP:
             raise LaunchError(
                 "This command runs in a step of srun's, whose resources the trials would wait for. "
-                "Start it from a batch script or salloc, or add --time to submit the trials as jobs."
+                "Start it from a batch script or salloc, or add --time to make them jobs."
             )
         if self._nodes > granted:
             raise ConfigurationError(
