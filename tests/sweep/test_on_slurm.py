@@ -6,6 +6,7 @@ import shlex
 import pandas as pd
 import pytest
 
+from itw.tools.submit import render_step
 from tests.slurm.cluster import wait_until
 from tests.support.needs import need_module
 from tests.support.processes import BIN, ROOT
@@ -76,3 +77,16 @@ def test_trials_survive_a_requeue_as_jobs_and_as_steps(cluster, tmp_path):
         scores = pd.read_csv(folder / "sweep/trials.csv").validation_loss.tolist()
         assert scores == pytest.approx([toy.plain_curve(lr)[-1] for lr in rates], abs=1e-5)
         assert "(epoch 0, step 2)" in (folder / "sweep/trials/0000/output.log").read_text()
+
+
+def test_steps_run_side_by_side_on_gpus_of_their_own(cluster, tmp_path):
+    meet = 'touch "seen-$(hostname)-$CUDA_VISIBLE_DEVICES-$OMP_NUM_THREADS"; '
+    meet += 'until [ "$(ls seen-* | wc -l)" = 4 ]; do sleep 0.1; done'
+    layout = {"nodes": 1, "workers_per_node": 1, "gpus_per_node": 1, "steps_per_node": 2}
+    (tmp_path / "step.sh").write_text(render_step(["sh", "-c", meet], **layout))
+    steps = "--wrap=for step in 1 2 3 4; do bash step.sh & done; wait"
+    cluster.sbatch(
+        "--nodes=2", "--gpus-per-node=2", "--cpus-per-gpu=2", steps, cwd=tmp_path
+    ).succeed()
+    expected = {f"seen-node{node}-{gpu}-2" for node in (1, 2) for gpu in (0, 1)}
+    assert {file.name for file in tmp_path.glob("seen-*")} == expected

@@ -117,7 +117,8 @@ def test_a_script_is_cross_validated_by_groups(itw_here, tmp_path):
     assert [result.best_score, result.best_spread] == expected
     assert result.trials.state[2] == "pruned" and os.listdir("sweep/trials/0002") == ["fold-0"]
 
-    assert itw_here("run", "sweep/best.yaml").code == 0
+    with pytest.warns(itw.ItwWarning, match="mean nothing to itw"):
+        assert itw_here("run", "sweep/best.yaml").code == 0
     whole = toy.plain_curve(0.1, 2, start=0.9)[-1]
     assert float(Path("score.txt").read_text()) == pytest.approx(whole, abs=1e-5)
 
@@ -145,7 +146,9 @@ def test_the_documented_function_runs_and_its_best_repeats(itw_here, capsys, mon
     assert history("checkpoints")[-1] == pytest.approx(result.best_score, abs=1e-6)
 
 
-def test_a_loader_is_shared_and_an_endless_search_ends_when_all_fail(tmp_path):
+def test_a_loader_is_shared_and_an_endless_search_ends_when_all_fail(monkeypatch):
+    monkeypatch.setattr("itw.tools.sweep.search._MOST_FAILURES", 2)
+
     def train(parameters):
         if Path("once").exists():
             return
@@ -160,7 +163,7 @@ def test_a_loader_is_shared_and_an_endless_search_ends_when_all_fail(tmp_path):
     config = {"method": "random", "parameters": {"lr": {"min": 0.01, "max": 0.1}}}
     with pytest.warns(itw.ItwWarning, match="shares one batch"):
         result = itw.sweep(train, config, workers=2)
-    assert result.trials.state.tolist() == ["complete", *["failed"] * 10]
+    assert result.trials.state.tolist() == ["complete", "failed", "failed"]
     assert "ended without training" in result.trials.cause[1]
     expected = toy.plain_curve(result.best_parameters["lr"])[-1]
     assert result.best_score == pytest.approx(expected, abs=1e-5)
