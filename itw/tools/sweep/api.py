@@ -144,10 +144,7 @@ def sweep(
                 files.write(final=True)
     if search.stopped in ("time_limit", "SIGUSR1") and isinstance(runner, StepRunner):
         requeue()
-    best = best_of(search.records, wanted.metric.sign)
-    found: Any = (best.number, best.values, best.score, best.spread) if best else [None] * 4
-    number, values, score, spread = found
-    return SweepResult(files.table(), number, values, score, spread, folder, search.stopped or None)
+    return files.result(search.stopped or None)
 
 
 class _Files:
@@ -160,6 +157,13 @@ class _Files:
 
     def table(self) -> Any:
         return table_of(self._records, self._sweep, self._folds)
+
+    def result(self, stopped: str | None) -> SweepResult:
+        table, folder = self.table(), self._folder
+        if best := best_of(self._records, self._sweep.metric.sign):
+            found = best.number, best.values, best.score, best.spread
+            return SweepResult(table, *found, folder, stopped)
+        return SweepResult(table, None, None, None, None, folder, stopped)
 
     def write(self, *, final: bool = False) -> None:
         from itw.tools.sweep.page import write_page

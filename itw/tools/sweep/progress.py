@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from importlib.util import find_spec
 
 from rich import console, progress
 
@@ -24,7 +25,8 @@ class Progress:
         self._sweep, self._records = sweep, records
         self._bar: progress.Progress | None = None
         self._next_draw = 0.0
-        if sys.stdout.isatty() or "ipykernel" in sys.modules:
+        # Without widgets, rich would warn in a notebook each time that it draws.
+        if sys.stdout.isatty() or ("ipykernel" in sys.modules and find_spec("ipywidgets")):
             self._bar = progress.Progress(
                 "Trials",
                 progress.BarColumn(20),
