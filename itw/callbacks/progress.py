@@ -11,6 +11,11 @@ from itw.loop.state import TrainingState
 _REDRAW_SECONDS = 0.1
 _PLAIN_LINE_SECONDS = 30.0
 _NOT_SHOWN = ("epoch", "step", "learning_rate")
+_SPEEDS = {
+    "samples_per_second": "  {:,.0f} samples/s",
+    "tokens_per_second": "  {:,.0f} tokens/s",
+    "mfu": "  MFU {:.1%}",
+}
 
 
 class Progress(Hook):
@@ -64,7 +69,7 @@ class Progress(Hook):
 
     def on_history_row(self, row: dict[str, Any], timings: dict[str, float]) -> None:
         shown = {k: v for k, v in row.items() if k not in _NOT_SHOWN and (v or "skip" not in k)}
-        speed = f"  {timings['samples_per_second']:,.0f} samples/s" if timings else ""
+        speed = "".join(form.format(timings[k]) for k, form in _SPEEDS.items() if k in timings)
         print(f"{self._epoch()}, step {self._state.step}: {_line(shown)}{speed}", flush=True)
 
     def on_final_evaluation(self, metrics: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """`itw scale`: measure how a job speeds up with more workers, under each strategy."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,11 @@ from itw.cli.tables import size, table
 from itw.errors import ConfigurationError, unknown_name
 
 _MODES = ("strong", "weak")
+_WHERE_KNOWN = {
+    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "mfu": ("MFU", "{:.1%}"),
+    "kwh_per_million_samples": ("kWh/M samples", "{:.3g}"),
+}
 _METHOD = (
     "Efficiency is throughput over that of one process times the workers. Data is the measured\n"
     "wait for batches. Compute is the rest of a one-process update of one worker's share.\n"
@@ -69,6 +75,7 @@ def scale(
 
 def _table(records: list[Any], parts: Sequence[str]) -> str:
     head = ("scaling", "strategy", "workers", "batch", "samples/s", "efficiency", "memory", *parts)
+    known = {key: column for key, column in _WHERE_KNOWN.items() if key in records[0]}
     rows = [
         (
             *(each[key] for key in ("scaling", "strategy", "workers", "global_batch_size")),
@@ -76,7 +83,11 @@ def _table(records: list[Any], parts: Sequence[str]) -> str:
             f"{each['efficiency']:.0%}",
             size(each["peak_memory_bytes"]),
             *(f"{each[f'{part}_seconds'] / each['update_seconds']:.0%}" for part in parts),
+            *(
+                "" if math.isnan(each[k]) else form.format(each[k])
+                for k, (_, form) in known.items()
+            ),
         )
         for each in records
     ]
-    return table([head, *rows])
+    return table([(*head, *(title for title, _ in known.values())), *rows])

@@ -42,7 +42,7 @@ INCIDENTAL = (
     "time_limit_minutes",
 )
 """The settings that change how a run goes, but not what it computes."""
-LATER_INCIDENTAL = ("keep_best_checkpoints",)
+LATER_INCIDENTAL = ("keep_best_checkpoints", "device_peak_tflops")
 """The same, unless a program has claimed the name for something that does."""
 
 _SYNONYMS = {
@@ -274,6 +274,7 @@ class TrainingConfiguration(OptimizerSettings):
     bitwise: Annotated[bool, Later] = False
     keep_best_checkpoints: Annotated[Size, Later] = 1
     skip_loss_spikes: Annotated[SpikeRule | None, BeforeValidator(_spike_rule), Later] = None
+    device_peak_tflops: Annotated[Positive | None, Later] = None
 
     def __init__(self, settings: Any = None, /, **more: Any) -> None:
         super().__init__(settings, **more)

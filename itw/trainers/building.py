@@ -21,6 +21,7 @@ from itw.callbacks.restart_record import RestartRecord
 from itw.callbacks.schedule_free import ScheduleFree, has_modes
 from itw.callbacks.switch_to_lbfgs import switch_of
 from itw.callbacks.unread_keys import UnreadKeys
+from itw.callbacks.usage import Usage
 from itw.checkpoint.identity import Job
 from itw.checkpoint.inventory import Inventory
 from itw.cluster import elastic
@@ -184,8 +185,14 @@ def _build_loop(
     state, requests, may_step = status.state, status.requests, trainer._has_own_step()
     models = Models(strategy, inventory, config.lr_scheduler_interval)
     callbacks = CallbackRunner(trainer, trainer.callbacks, strategy, requests)
+    loose = list(trainer._loose.values()) if strategy.shards_parameters else []
+    buffers = Buffers(models.modules)
+    runner = MicroBatchRunner(
+        strategy, config, seed, lambda batch: trainer.batch_weight(batch), buffers, loose
+    )
+    usage = Usage(strategy, config, models, state, runner, lambda: epochs.update)
     built_in, kind = (
-        _built_in_hooks(trainer, status, models, inventory),
+        _built_in_hooks(trainer, status, models, inventory, usage),
         _guard_for(trainer, models),
     )
     if kind is DeferredGuard:
@@ -210,11 +217,6 @@ def _build_loop(
     reduction = (OrderedReduction if is_exact else Reduction)(strategy, models)
     accumulator = ExactMetrics if is_exact else MetricAccumulator
     metrics = accumulator(strategy, trainer.metrics)
-    loose = list(trainer._loose.values()) if strategy.shards_parameters else []
-    buffers = Buffers(models.modules)
-    runner = MicroBatchRunner(
-        strategy, config, seed, lambda batch: trainer.batch_weight(batch), buffers, loose
-    )
     guard = kind(strategy, config, models, state, metrics, requests, hooks)
     if guard.scaler:
         rules = engine_config.EngineSettings(runtime.engine_config[1]).loss_scale
@@ -247,7 +249,7 @@ def _build_loop(
     )
     for name, each in loaders.by_name(trainer).items():
         each.driver = epochs.batches if name == "train" else partial(evaluator.as_loop, each, name)
-    return RunParts(runner, updater, evaluator, epochs, snapshots, saver, hooks)
+    return RunParts(runner, updater, evaluator, epochs, snapshots, saver, hooks, usage)
 
 
 def _guard_for(trainer: TrainerBase, models: Models) -> type[Guard]:
@@ -269,13 +271,14 @@ def _guard_for(trainer: TrainerBase, models: Models) -> type[Guard]:
 
 
 def _built_in_hooks(
-    trainer: TrainerBase, status: RunStatus, models: Models, inventory: Inventory
+    trainer: TrainerBase, status: RunStatus, models: Models, inventory: Inventory, usage: Usage
 ) -> list[Hook]:
     """In calling order. A new feature is a file in callbacks/ and a line here."""
     strategy, config = trainer.strategy, trainer.config
     state, requests, is_main = status.state, status.requests, strategy.is_main_worker
     hooks: list[Hook] = [
         status.timer,
+        usage,
         status.tracking,
         HistoryFile(status.checkpoints, state),
         BestCheckpoint(trainer, config, state, requests),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from itw.callbacks.timing import Timer
 from itw.callbacks.tracking import Tracking
+from itw.callbacks.usage import Usage
 from itw.checkpoint.manager import CheckpointManager
 from itw.loop.epochs import EpochLoop
 from itw.loop.evaluation import Evaluator
@@ -56,3 +57,4 @@ class RunParts:
     snapshots: Snapshots
     saver: Saver
     hooks: Hook
+    usage: Usage

@@ -46,7 +46,8 @@ def test_the_choice():
 
 
 def test_a_local_study(tmp_path):
-    words = ("--workers", "1,2", "--updates", 8, "--warmup", 3, "--", "slow")
+    words = ("--workers", "1,2", "--updates", 8, "--warmup", 3)
+    words += ("device_peak_tflops=1e-6", "--", "slow")
     output = run("itw", "scale", toy.SCRIPT, *words, cwd=tmp_path, timeout=600).output
     frame = pd.read_csv(tmp_path / "scaling/scaling.csv")
     assert frame[["scaling", "workers", "global_batch_size", "batch_size"]].values.tolist() == [
@@ -57,6 +58,11 @@ def test_a_local_study(tmp_path):
     ]
     # Each timed update sleeps for 50 ms, which is neither data nor communication.
     assert (frame.compute_seconds > 0.049).all() and (frame.peak_memory_bytes > 1e7).all()
+    # Three weights, each with 2 FLOPs forward and 2 for its gradient.
+    assert list(frame.mfu * frame.workers * 1e6 / frame.samples_per_second) == pytest.approx(
+        4 * [12]
+    )
+    assert "MFU" in output and "tokens_per_second" not in frame
     assert output.splitlines()[-1].startswith("Pick ")
     assert Image.open(tmp_path / "scaling/scaling.png").format == "PNG"
     assert {path.name for path in tmp_path.rglob("*")} == {"scaling", "scaling.csv", "scaling.png"}

@@ -1,14 +1,12 @@
 """The callback through which `itw scale` times a trial, on every worker."""
 
-import resource
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import torch
 
 from itw.callbacks.base import Callback
+from itw.callbacks.usage import JOULES_PER_KWH
 from itw.config.training import setting
 from itw.errors import DataError
 from itw.tools.trials import Trial
@@ -28,6 +26,7 @@ class Probe(Callback):
     def on_run_start(self, trainer: TorchTrainer) -> None:
         if setting(trainer.config, "validation_every_steps"):  # It would be timed as training.
             trainer.config.validation_every_steps = None
+        self._start_measuring(trainer)
 
     def on_epoch_start(self, trainer: TorchTrainer) -> None:
         self._began, self._data_before = time.perf_counter(), trainer.seconds["data"]
@@ -37,6 +36,8 @@ class Probe(Callback):
             torch.cuda.synchronize()
         self._seconds.append(time.perf_counter() - self._began)
         self._data.append(trainer.seconds["data"] - self._data_before)
+        if len(self._seconds) == self._warmup:
+            self._start_measuring(trainer)
         if len(self._seconds) == self._warmup + self._updates:
             self._finish(trainer)
         self.on_epoch_start(trainer)
@@ -47,10 +48,13 @@ class Probe(Callback):
             "--warmup."
         )
 
+    def _start_measuring(self, trainer: TorchTrainer) -> None:
+        self._before, self._since = trainer._live_parts().usage.totals(), time.perf_counter()
+
     def _finish(self, trainer: TorchTrainer) -> None:
         seconds, data = self._seconds[self._warmup :], self._data[self._warmup :]
-        own = statistics.fmean(data), _peak_memory(trainer.device)
-        waits, peaks = zip(*trainer.strategy.allgather_obj(own), strict=True)
+        totals, elapsed = trainer._live_parts().usage.totals(), time.perf_counter() - self._since
+        waits = trainer.strategy.allgather_obj(statistics.fmean(data))
         report = {
             "workers": trainer.strategy.global_world_size(),
             "device": trainer.device.type,
@@ -59,15 +63,10 @@ class Probe(Callback):
             "seconds": statistics.fmean(seconds),
             "standard_error": statistics.stdev(seconds) / len(seconds) ** 0.5,
             "data_seconds": statistics.fmean(waits),
-            "peak_bytes": max(peaks),
+            "peak_bytes": int(totals.peak_bytes),
         }
+        speed = (trainer.config.global_batch_size or 0) / statistics.fmean(seconds)
+        report |= totals.rates(self._before, speed)
+        if (watts := (totals.joules - self._before.joules) / elapsed) > 0:
+            report["kwh_per_million_samples"] = watts / speed * 1e6 / JOULES_PER_KWH
         self._trial.finish(report)
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":
-        # There, getrusage would start from the peak of the process that launched this one.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 PARTS = ("data", "compute", "communication")
+_WHERE_KNOWN = ("tokens_per_second", "mfu", "kwh_per_million_samples")
 
 
 def row(
@@ -36,6 +37,7 @@ def row(
         "data_seconds": data,
         "compute_seconds": compute,
         "communication_seconds": max(0.0, seconds - data - compute),
+        **{key: report[key] for key in _WHERE_KNOWN if key in report},
     }
 
 
