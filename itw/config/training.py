@@ -1,7 +1,8 @@
 """The settings of a training run."""
 
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WrapValidator
@@ -18,6 +19,7 @@ from itw.config.settings import (
     near_miss,
     numbers_from_text,
 )
+from itw.config.sizes import bytes_in
 from itw.errors import ConfigurationError, unknown_name
 from itw.messages import warn
 
@@ -30,6 +32,7 @@ Later = WrapValidator(
 Declare it after `own_keys`, and read it with `setting`.
 """
 
+AUTO = "auto"
 LOSSES = ("cross_entropy", "nllloss", "mse", "l1", "bce", "bce_logits")
 GAN_LOSSES = ("bce", "bce_logits", "hinge", "wgan_gp")
 OPTIMIZERS = ("sgd", "adam", "adamw", "adadelta", "rmsprop", "lars", "muon")
@@ -42,7 +45,7 @@ INCIDENTAL = (
     "time_limit_minutes",
 )
 """The settings that change how a run goes, but not what it computes."""
-LATER_INCIDENTAL = ("keep_best_checkpoints", "device_peak_tflops")
+LATER_INCIDENTAL = ("keep_best_checkpoints", "device_peak_tflops", "auto_batch_memory")
 """The same, unless a program has claimed the name for something that does."""
 
 _SYNONYMS = {
@@ -120,6 +123,20 @@ def _spike_rule(given: Any) -> SpikeRule | None:
             f"({rule.most_skips}), or too few losses are left to compare with."
         )
     return rule
+
+
+def _batch_size(given: Any, check: Callable[[Any], int]) -> Any:
+    """A trainer puts a number in the place of `AUTO` before the user's code reads it."""
+    return AUTO if str(given).strip().lower() == AUTO else check(given)
+
+
+def _memory(given: Any) -> float:
+    """A share of what there is, up to 1, or else bytes."""
+    number = numbers_from_text(given)
+    if isinstance(given, str) and re.fullmatch(r"\d+(\.\d+)? ?%", given):
+        number = float(given.rstrip("%")) / 100
+    is_share = type(number) in (int, float) and 0 < number <= 1
+    return number if is_share else bytes_in(given, "auto_batch_memory")
 
 
 def _loss(loss: Any) -> Any:
@@ -215,7 +232,7 @@ class TrainingConfiguration(OptimizerSettings):
     model_config = ConfigDict(extra="allow")
     derived = ("batch_size", "global_batch_size")
 
-    batch_size: Size = 32
+    batch_size: Annotated[Size, WrapValidator(_batch_size)] = 32
     global_batch_size: Size | None = None
     shuffle_train: bool = True
     shuffle_validation: bool = False
@@ -275,6 +292,7 @@ class TrainingConfiguration(OptimizerSettings):
     keep_best_checkpoints: Annotated[Size, Later] = 1
     skip_loss_spikes: Annotated[SpikeRule | None, BeforeValidator(_spike_rule), Later] = None
     device_peak_tflops: Annotated[Positive | None, Later] = None
+    auto_batch_memory: Annotated[Any, AfterValidator(_memory), Later] = 0.9
 
     def __init__(self, settings: Any = None, /, **more: Any) -> None:
         super().__init__(settings, **more)
@@ -327,7 +345,8 @@ class TrainingConfiguration(OptimizerSettings):
         """Work out both batch sizes for a number of workers.
 
         Without a `global_batch_size`, an update is one micro-batch on each worker. With only that
-        one set, it is divided among the workers, rounding up.
+        one set, it is divided among the workers, rounding up. For `batch_size: auto`, that is the
+        most that a run may pick.
 
         Args:
             workers: How many workers share each update.
@@ -335,10 +354,19 @@ class TrainingConfiguration(OptimizerSettings):
         Returns:
             The samples in one forward pass on one worker, and the samples in one update. The
                 first is never more than the second.
+
+        Raises:
+            ConfigurationError: `batch_size` is `auto`, and `global_batch_size` is not set.
         """
+        is_auto = str(self.batch_size) == AUTO
         if not self.is_set("global_batch_size") or self.global_batch_size is None:
+            if is_auto:
+                raise ConfigurationError(
+                    "batch_size: auto needs global_batch_size, or the result would depend on the "
+                    "device's memory. Set the samples in one update."
+                )
             return self.batch_size, self.batch_size * workers
-        if self.is_set("batch_size"):
+        if self.is_set("batch_size") and not is_auto:
             return min(self.batch_size, self.global_batch_size), self.global_batch_size
         return -(-self.global_batch_size // workers), self.global_batch_size
 

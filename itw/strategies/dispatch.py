@@ -53,3 +53,13 @@ def is_recomputing() -> bool:
     # The forward method of an autograd function runs with both kinds of gradient off.
     is_forward = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
     return backward_pass_id() != -1 and is_forward and not keeps_graph()
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This worker's part of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def allows_saved_tensor_hooks() -> bool:
+    """False inside `torch.func.grad` and its kin, which refuse to start under such hooks."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()

@@ -51,6 +51,7 @@ class TrainerBase(KeepsArguments):
     """The column of the history that a plateau schedule watches."""
     _run_status: RunStatus | None = None
     _run_parts: RunParts | None = None
+    _picked_batch_size: int | None = None
 
     def __init__(
         self,

@@ -52,6 +52,7 @@ from itw.optim.scaling import LossScale
 from itw.strategies import engine_config
 from itw.trainers import (
     agreement,
+    auto_batch,
     bitwise,
     identity,
     interruptions,
@@ -73,6 +74,7 @@ Datasets = tuple[Any, Any, Any]
 def build_run(trainer: TrainerBase, status: RunStatus, datasets: Datasets | None) -> RunParts:
     """With no datasets, only as far as evaluating on request needs."""
     strategy, checkpoints, tracking = trainer.strategy, status.checkpoints, status.tracking
+    auto_batch.prepare(trainer)
     strategy.runtime.complete(trainer.config)
     bitwise.require_sizes(trainer)
     agreement.share_splits(strategy, datasets)
@@ -108,6 +110,8 @@ def build_run(trainer: TrainerBase, status: RunStatus, datasets: Datasets | None
         checkpoints.folder = None
         return parts
 
+    if auto_batch.is_open(trainer):
+        auto_batch.settle(trainer, parts, saved.get("data"), trains=trains)
     if checkpoint:
         saved = resuming.resume(trainer, parts.snapshots, checkpoint, job)
         tracking.closed_state = saved["loggers"] if trainer.train_dataloader else None

@@ -10,13 +10,14 @@ from itw.callbacks.tracking import Tracking
 from itw.checkpoint.manager import CheckpointManager
 from itw.checkpoint.remote.manager import RemoteManager
 from itw.checkpoint.remote.urls import Url, place
-from itw.cluster import cores, elastic
+from itw.cluster import cores, elastic, memory
 from itw.cluster.signals import Interruptions, record_interruption
 from itw.config.training import setting
 from itw.data.seeds import generators_kept
 from itw.loop import derivatives
 from itw.loop.requests import Requests
 from itw.loop.state import TrainingState
+from itw.strategies import holdings
 from itw.trainers import features, interruptions, loaders, resuming
 from itw.trainers.base import TrainerBase
 from itw.trainers.building import Datasets, build_run
@@ -91,6 +92,10 @@ def computing(trainer: TrainerBase) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            if memory.is_out_of_memory(error):
+                holdings.explain(
+                    error, strategy, trainer.config, trainer._inventory().modules.values()
+                )
             strategy.runtime.explain(error)
             derivatives.explain(error)
             raise

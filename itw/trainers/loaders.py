@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from itw.config.training import TrainingConfiguration
+from itw.config.training import AUTO, TrainingConfiguration
 from itw.data.loader import ShardedLoader
 from itw.data.plan import Sizes
 from itw.errors import DataError
@@ -12,9 +12,19 @@ from itw.trainers.agreement import compare_loaders
 from itw.trainers.base import TrainerBase
 
 
+class OpenSize(int):
+    """`batch_size: auto` while the loaders are made. Those that are given it are resized later."""
+
+
 def carry_over_sizes(config: TrainingConfiguration, workers: int, saved: Any) -> None:
     """Settle both batch sizes. A resumed run keeps its own, unless the config sets them."""
     batch, update = config.batch_sizes(workers)
+    if str(config.batch_size) == AUTO:
+        usual = (
+            saved["batch"] if saved else TrainingConfiguration.model_fields["batch_size"].default
+        )
+        config.derive(batch_size=OpenSize(min(batch, usual)))
+        return
     if saved:
         batch = config.batch_size if config.is_set("batch_size") else saved["batch"]
         update = update if config.is_set("global_batch_size") else saved["update"]
@@ -25,7 +35,8 @@ def adopt_for_training(trainer: TrainerBase, seed: int, given: Any, saved: Any) 
     config, workers = trainer.config, trainer.strategy.global_world_size()
     loader = _adopt(trainer, seed, given, "train")
     recipe = loader.recipe
-    batch = config.batch_size if recipe.batch_sampler is not None else recipe.sizes.batch
+    is_ours = recipe.batch_sampler is not None or isinstance(config.batch_size, OpenSize)
+    batch = config.batch_size if is_ours else recipe.sizes.batch
     update = (
         config.global_batch_size if saved or config.is_set("global_batch_size") else batch * workers
     )
@@ -69,6 +80,15 @@ def adopt_for_evaluation(trainer: TrainerBase, seed: int, given: Any, split: str
         loader.recipe.most_batches = trainer.config.evaluation_batches
     compare_loaders(trainer.strategy, loader)
     return loader
+
+
+def resize(trainer: TrainerBase, batch: int) -> None:
+    """Give the training loader this micro-batch, and each other one that has an `OpenSize`."""
+    for name, loader in by_name(trainer).items():
+        if name == "train":
+            loader.recipe.sizes.batch = batch
+        elif isinstance(loader.batch_size, OpenSize):
+            loader.recipe.sizes = Sizes(batch, batch * trainer.strategy.global_world_size())
 
 
 def by_name(trainer: TrainerBase, *splits: str) -> dict[str, ShardedLoader]:
