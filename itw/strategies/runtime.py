@@ -9,7 +9,7 @@ from torch import nn
 from itw.config.training import TrainingConfiguration, is_users_own
 from itw.errors import UnsupportedError
 from itw.messages import notice
-from itw.strategies import whole_weights
+from itw.strategies import holdings, whole_weights
 from itw.strategies.core import StrategyCore
 from itw.strategies.engine_config import apply_engine_config
 from itw.strategies.loop_state import LoopState
@@ -115,5 +115,6 @@ class Runtime(LoopState):
         notes = getattr(error, "__notes__", ())
         if _SECOND_GRADIENT.search(str(error)) and _REENTRANT not in notes:
             error.add_note(_REENTRANT)
+        holdings.explain(error, self._strategy)
         if self._strategy.shards_parameters:
             whole_weights.explain(error)
