@@ -20,7 +20,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(100, width)
         layer = nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
         self.head = nn.Linear(width, 100)
         nn.init.trunc_normal_(self.head.weight)
 

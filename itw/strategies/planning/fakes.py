@@ -13,11 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from itw.cluster.job import environment
+from itw.data.batches import map_tensors, tensors_in
 from itw.strategies.dispatch import family_of, is_fake
 
 aten = torch.ops.aten
@@ -37,6 +38,12 @@ class Fakes(FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         family, kwargs = family_of(func), kwargs or {}
+        if getattr(func, "is_view", False) and is_fake(args[0]):
+            # Most operators are views, whose own kernels are far quicker than the mode's cache.
+            with in_kernel_invocation_manager(self):
+                views = func(*args, **kwargs)
+            if all(view.is_meta and not is_fake(view) for view in tensors_in(views)):
+                return map_tensors(views, lambda view: FakeTensor(self, view, args[0].fake_device))
         if family is aten._local_scalar_dense and getattr(args[0], "constant", None) is None:
             return (
                 torch.ones((), dtype=args[0].dtype).item() if is_fake(args[0]) else args[0].item()

@@ -45,7 +45,9 @@ class Layout:
 
     def __str__(self) -> str:
         plain = vars(Layout(self.name))
-        options = [f"{key}: {value or 'N'}" for key, value in vars(self).items() if value != plain[key]]
+        options = [
+            f"{key}: {value or 'N'}" for key, value in vars(self).items() if value != plain[key]
+        ]
         return f"{{name: {self.name}, {', '.join(options)}}}" if options else self.name
 
 

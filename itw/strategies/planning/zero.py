@@ -33,7 +33,7 @@ def extra_memory(stage: int, model: Model, cluster: Cluster, *, accumulates: boo
     """Over the peak of DDP for stages 1 and 2, and of FSDP for stage 3."""
     workers, trained = cluster.workers, model.trained
     if stage == 3:  # Masters and gradients lie in flat buffers beside the shards.
-        return (1 if accumulates else 2) * trained + 2 * _bucket(trained * workers)
+        return 2 * trained + 2 * _bucket(trained * workers)
     # Half of the halved weights, and autocast's copies of them, are spared.
     gone = trained * (1 + accumulates) + model.state + model.halved
     own = (model.state + 2 * trained) / workers + _bucket(trained)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from itw import units
 from itw.callbacks.ema import EMA
 from itw.config.training import AUTO, TrainingConfiguration, setting
 from itw.data.first_batch import first_batch
@@ -76,6 +78,12 @@ def rows_of(
     tracer = Tracer(trainer, parts, Trace(weights, cluster), int(size))
     sizing = _Sizing(tracer, strategy, asked, USABLE * device_memory, _untraced(trainer))
     rows = [sizing.row(layout) for layout in layouts]
+    originals = (each for replica in strategy.runtime.replicas for each in replica.originals)
+    if config.gather_model and (whole := holdings.total(originals)) > sizing.limit:
+        notes.append(
+            f"The whole weights take {units.size(whole)}, so set gather_model: false. Otherwise a "
+            "sharded run gathers them on each worker when it ends."
+        )
     if weights.selects_all:
         notes.append("A mask depends on the weights. It is taken to select every element.")
     return [replace(row, notes=notes) for row in rows]
@@ -88,6 +96,10 @@ class _Sizing:
     asked: TrainingConfiguration
     limit: float
     untraced: float
+
+    @cached_property
+    def _model(self) -> zero.Model:
+        return zero.Model.of(self.strategy)
 
     def row(self, layout: Layout) -> Row:
         groups = layout.groups(self.strategy.cluster)
@@ -112,8 +124,7 @@ class _Sizing:
         if turns > 2 and self.strategy.shards_parameters:  # It gathers for each micro-batch.
             traffic = Traffic().plus(traffic, turns / 2)
         if layout.zero_stage:
-            model = zero.Model.of(self.strategy)
-            traffic = zero.traffic(layout.zero_stage, model, cluster, turns, traffic)
+            traffic = zero.traffic(layout.zero_stage, self._model, cluster, turns, traffic)
         return Row(layout, layout == layout.traced_as(), size, update, peak, largest, traffic)
 
     def _largest(self, layout: Layout, *, accumulates: bool) -> float:
@@ -124,7 +135,7 @@ class _Sizing:
     def _extra(self, layout: Layout, accumulates: bool) -> float:
         if not (stage := layout.zero_stage):
             return self.untraced
-        model, cluster = zero.Model.of(self.strategy), self.strategy.cluster
+        model, cluster = self._model, self.strategy.cluster
         return self.untraced + zero.extra_memory(stage, model, cluster, accumulates=accumulates)
 
 
