@@ -31,6 +31,7 @@ class Totals(NamedTuple):
     """Of all workers, since training began or resumed. NaN stands for what is not known."""
 
     samples: float = 0.0
+    """Like the tokens, counted once for each worker that computes a part of them."""
     tokens: float = 0.0
     positions: float = 0.0
     """Tokens and their padding."""
@@ -41,16 +42,18 @@ class Totals(NamedTuple):
     peak_flops: float = math.nan
     peak_bytes: float = 0.0
     """Of the worker that had most."""
+    distinct_samples: float = 0.0
 
     def rates(self, earlier: "Totals", samples_per_second: float) -> dict[str, float]:
         """Those that are known, for the updates between `earlier` and these totals."""
-        if not (samples := self.samples - earlier.samples):
+        samples = self.samples - earlier.samples
+        if not (samples and (distinct := self.distinct_samples - earlier.distinct_samples)):
             return {}
         size = self.positions - earlier.positions or samples
         flops = self.counted_flops * size / self.counted_size if self.counted_size else 0.0
         per_sample = {
             "tokens_per_second": (self.tokens - earlier.tokens) / samples,
-            "mfu": flops / samples / self.peak_flops,
+            "mfu": flops / distinct / self.peak_flops,
         }
         return {name: each * samples_per_second for name, each in per_sample.items() if each > 0}
 
@@ -77,7 +80,7 @@ class Usage(Hook):
         self._flops, self._counting, self._counted_size = FlopCount(), contextlib.ExitStack(), 0.0
         layers = (part for module in models.modules for part in module.modules())
         self._has_tokens = any(isinstance(part, nn.Embedding) for part in layers)
-        self._samples = self._positions = 0
+        self._samples = self._distinct_samples = self._positions = 0
         self._tokens: Any = 0
         """A tensor if the masks are on a GPU, where reading one would make the host wait."""
         self._counters: list[energy.Counter] = []
@@ -88,7 +91,7 @@ class Usage(Hook):
         found = energy.counters_of(self._peers.device())
         everyones = self._peers.allgather_obj([counter.name for counter in found])
         if all(everyones):  # A part of the energy would pass for all of it.
-            taken = {name for names in everyones[: self._peers.global_rank()] for name in names}
+            taken = {name for names in everyones[: self._peers.job.rank] for name in names}
             self._counters = [counter for counter in found if counter.name not in taken]
             self._joules = 0.0
         if any(counter.wraps_at for counter in self._counters):
@@ -106,6 +109,7 @@ class Usage(Hook):
                     self._count_tokens(micro.batch)
 
     def on_step_end(self, samples: int) -> None:
+        self._distinct_samples += samples
         if self._left_to_count:
             self._counting.close()
             counted, self._counted = self._counted, None
@@ -141,7 +145,7 @@ class Usage(Hook):
         peaks = [0] * len(peers.job.members)
         peaks[peers.job.rank] = memory.peak_bytes(peers.device())
         sums = peers.sum_in_place(torch.tensor(own + peaks, dtype=torch.float64)).tolist()
-        return Totals(*sums[: len(own)], max(sums[len(own) :]))
+        return Totals._make([*sums[: len(own)], max(sums[len(own) :]), self._distinct_samples])
 
     def _read_energy(self) -> None:
         began = perf_counter()

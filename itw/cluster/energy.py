@@ -82,7 +82,8 @@ def rocm_smi(card: Any) -> Counter:
 
     def read() -> float:
         ticks, microjoules, time = c_uint64(), c_float(), c_uint64()
-        _call(library.rsmi_dev_energy_count_get, index, *map(byref, (ticks, microjoules, time)))
+        results = byref(ticks), byref(microjoules), byref(time)
+        _call(library.rsmi_dev_energy_count_get, index, *results)
         return ticks.value * microjoules.value / 1e6
 
     return Counter(f"{socket.gethostname()} {wanted}", read)

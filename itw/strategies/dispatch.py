@@ -62,4 +62,4 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 def allows_saved_tensor_hooks() -> bool:
     """False inside `torch.func.grad` and its kin, which refuse to start under such hooks."""
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]

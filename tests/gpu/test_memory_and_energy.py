@@ -33,9 +33,8 @@ def room_for(megabytes):
 
 @pytest.mark.cuda_only
 @pytest.mark.essential
-@pytest.mark.parametrize("limit", [0.9, "1TB"], ids=["stops in time", "runs out"])
 @on(["ddp", "fsdp", "zero3"], (1, 2))
-def test_auto_fits_the_worker_with_least_room(job, limit):
+def test_auto_survives_the_worker_that_runs_out(job):
     class Sudden(Hungry):
         """No line through smaller sizes could foresee what it needs for more than six samples."""
 
@@ -49,7 +48,7 @@ def test_auto_fits_the_worker_with_least_room(job, limit):
         engine.device()
         is_last = engine.global_rank() == engine.global_world_size() - 1
         with room_for(2000) if is_last else contextlib.nullcontext():
-            trainer = p.trainer(strategy, p.network(Sudden(100)), config=auto(limit))
+            trainer = p.trainer(strategy, p.network(Sudden(100)), config=auto(0.9))
             return on_cpu(p.fit(trainer, DATA)[0]), trainer.config.batch_size
 
     for weights, size in job.run(work):

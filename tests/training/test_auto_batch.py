@@ -25,7 +25,7 @@ DATA = p.data(96)
 class Keeps(torch.autograd.Function):
     @staticmethod
     def forward(ctx, hidden, width):
-        ctx.save_for_backward(torch.empty(len(hidden), width))  # Never written, and so quick.
+        ctx.save_for_backward(hidden.new_empty(len(hidden), width))  # Never written, and so quick.
         ctx.width = width
         return hidden.clone()
 

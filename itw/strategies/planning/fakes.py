@@ -18,10 +18,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from itw.cluster.job import environment
-from itw.data.batches import map_tensors, tensors_in
 from itw.strategies.dispatch import family_of, is_fake
 
 aten = torch.ops.aten
+# Half of an update's operators are these, whose own kernels are far quicker than the mode's cache.
+_VIEWS = {aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.detach, aten.as_strided}
 
 
 class Fakes(FakeTensorMode):
@@ -38,12 +39,10 @@ class Fakes(FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         family, kwargs = family_of(func), kwargs or {}
-        if getattr(func, "is_view", False) and is_fake(args[0]):
-            # Most operators are views, whose own kernels are far quicker than the mode's cache.
+        if family in _VIEWS and is_fake(args[0]):
             with in_kernel_invocation_manager(self):
-                views = func(*args, **kwargs)
-            if all(view.is_meta and not is_fake(view) for view in tensors_in(views)):
-                return map_tensors(views, lambda view: FakeTensor(self, view, args[0].fake_device))
+                view = func(*args, **kwargs)
+            return FakeTensor(self, view, args[0].fake_device)
         if family is aten._local_scalar_dense and getattr(args[0], "constant", None) is None:
             return (
                 torch.ones((), dtype=args[0].dtype).item() if is_fake(args[0]) else args[0].item()
@@ -57,7 +56,7 @@ class Fakes(FakeTensorMode):
             return tensor.new_empty(len(self._places(mask)))
         if family is aten.index:
             args = args[0], [each for index in args[1] for each in self._as_integers(index)]
-        result = super().dispatch(func, types, args, kwargs)
+        result: Any = super().dispatch(func, types, args, kwargs)
         if not (is_fake(result) and result.dtype == torch.bool and result.ndim == 0):
             return result
         if family in (aten.all, aten.any):
@@ -81,7 +80,7 @@ class Fakes(FakeTensorMode):
     def for_weights(self) -> Iterator[None]:
         """Inside, a parameter is swapped for a fake one as soon as a module gets it."""
 
-        def swap(module: nn.Module, name: str, real: Tensor) -> Tensor | None:
+        def swap(module: nn.Module, name: str, real: Tensor) -> Any:
             if is_lazy(real) or type(real) is not nn.Parameter or not real.is_cpu:
                 return None
             fake = self.from_tensor(real)
