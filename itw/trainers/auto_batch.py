@@ -108,7 +108,7 @@ def _search(trainer: TrainerBase, parts: RunParts, saved: int | None) -> int:
     if limit <= 1:
         limit *= fitting.held() + memory.free_bytes(device, strategy.local_world_size())
     fitting.limit = limit - to_come
-    share = -(-loader.recipe.sizes.update // strategy.global_world_size())
+    share = -(-loader.recipe.sizes.update // strategy.worker_mesh.data_size)
     tried: dict[int, tuple[float, float, float, int]] = {}
 
     def load_at(count: int) -> float:

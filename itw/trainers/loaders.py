@@ -88,7 +88,7 @@ def resize(trainer: TrainerBase, batch: int) -> None:
         if name == "train":
             loader.recipe.sizes.batch = batch
         elif isinstance(loader.batch_size, OpenSize):
-            loader.recipe.sizes = Sizes(batch, batch * trainer.strategy.global_world_size())
+            loader.recipe.sizes = Sizes(batch, batch * trainer.strategy.worker_mesh.data_size)
 
 
 def by_name(trainer: TrainerBase, *splits: str) -> dict[str, ShardedLoader]:

@@ -72,7 +72,7 @@ def rehearse(
     evaluator = replace(parts.evaluator, columns={}, **apart)
     epochs = _recast(parts.epochs, _OneUpdate, updater=updater, evaluator=evaluator, **apart)
     micro_batches = [MicroBatch(batch, size, turn * size) for turn in range(turns)]
-    samples = size * turns * strategy.global_world_size()
+    samples = size * turns * strategy.worker_mesh.data_size
     guard.applies, epochs.share = applies, Share(micro_batches, samples, samples)
 
     def note_manual_step(replica: Any) -> None:

@@ -69,6 +69,13 @@ def own_mesh():
     Curious(config, 1, model, strategy).execute(TensorDataset(torch.ones(4, 1000, 1000)))
 
 
+def four_turns():
+    """One layer of a million weights, and four micro-batches for each of four workers."""
+    config = {"batch_size": 1, "global_batch_size": 16, "loss": "mse"}
+    model = nn.Linear(1000, 1000, bias=False)
+    itw.TorchTrainer(config, 1, model).execute(TensorDataset(*torch.ones(2, 16, 1000)))
+
+
 def write_plans(*requests):
     from itw.cluster.memory import peak_bytes
     from itw.strategies.planning.trace import Cluster

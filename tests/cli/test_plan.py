@@ -94,7 +94,10 @@ def test_a_large_model_is_planned_without_its_memory_and_by_its_own_tensor_plan(
     assert hybrid["peak"] - rows["fsdp"]["peak"] > 3 * weights * (1 / 8 - 1 / 64)
     assert hybrid["traffic"][1] == pytest.approx(2 * weights * 7 / 8, rel=1e-3)
     assert split["peak"] < rows["fsdp"]["peak"] and split["batch_size"] == 4
-    assert rows["pick"]["layout"] == "fsdp"
+    # Each node still needs every weight once, but each worker only a quarter of them.
+    assert split["traffic"][1] == pytest.approx(rows["fsdp"]["traffic"][1], rel=1e-3)
+    assert split["traffic"][0] < rows["fsdp"]["traffic"][0]
+    assert rows["pick"]["layout"] == split["layout"]
     assert [row["is_traced"] for name, row in rows.items() if "zero" in name] == 3 * [False]
 
 
@@ -103,10 +106,16 @@ def test_the_jobs_own_mesh_and_a_step_that_reads_values(forked, tmp_path):
     ddp, halves = rows["ddp"], rows["{name: ddp, workers_per_sample: 2}"]
     assert halves["largest"] // 2 == ddp["largest"] and not halves["is_traced"]
     assert (ddp["global_batch_size"], halves["global_batch_size"]) == (16, 8)
-    # Half of each layer is gathered twice and reduced, and 16 MB of outputs are all-reduced.
-    assert rows["{name: fsdp, tensor_parallel: 2}"]["traffic"] == [3 * 4e6 / 2 + 16e6, 0]
+    # Half of each layer is gathered twice and reduced, and 16 MB are all-reduced each way.
+    assert rows["{name: fsdp, tensor_parallel: 2}"]["traffic"] == [3 * 4e6 / 2 + 2 * 16e6, 0]
     assert "{name: fsdp, tensor_parallel: 2, workers_per_sample: 2}" in rows
     assert "select every element" in ddp["notes"][0]
+
+
+def test_hybrid_sharding_crosses_the_nodes_once_however_many_micro_batches(forked, tmp_path):
+    rows = plans(forked, tmp_path, ("four_turns", 4, 2, GB))["four_turns"]
+    assert rows["{name: fsdp, shard_size: node}"]["traffic"][1] == 4e6
+    assert rows["fsdp"]["traffic"][1] == 4 * 4e6
 
 
 def test_the_command_shrinks_the_batch_to_fit_and_writes_nothing(forked, tmp_path):

@@ -100,7 +100,7 @@ class Fakes(FakeTensorMode):
 
 def load_for_forks() -> None:
     """Import once what each forked process would."""
-    for name in ("_tools.fake_collectives", "fsdp", "tensor.parallel"):
+    for name in ("_tools.fake_collectives", "fsdp"):
         import_module(f"torch.distributed.{name}")
     import_module("torch._dynamo")
 

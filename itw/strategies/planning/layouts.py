@@ -1,5 +1,6 @@
 """The ways to lay a job out over its workers that a plan compares."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,13 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from itw.cluster.mesh import Mesh, divisors
 from itw.errors import ConfigurationError
-from itw.strategies.modules import find_blocks
+from itw.strategies.core import LAYOUT_OPTIONS
+from itw.strategies.fsdp import tensor_plan
+from itw.strategies.fsdp.strategy import FSDPOptions
 from itw.strategies.planning.trace import Cluster
-
-MESH_OPTIONS = ("shard_size", "tensor_parallel", "tensor_plan", "workers_per_sample")
-_STYLES = ("colwise", "rowwise")
-_HEADS = ("num_attention_heads", "num_key_value_heads")
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Layout:
         """How many of the workers get different data."""
         return cluster.workers // (max(self.tensor_parallel, 1) * self.workers_per_sample)
 
-    def shards(self, cluster: Cluster) -> int:
-        """Over how many workers FSDP shards what tensor parallelism leaves to each."""
-        if self.shard_size == "node":
-            return max(cluster.per_node // self.tensor_parallel, 1)
-        return int(self.shard_size) or cluster.workers // self.tensor_parallel
+    def mesh(self, cluster: Cluster) -> Mesh:
+        """The first worker's. Raises a `ConfigurationError` if the groups do not divide them."""
+        hosts = [str(rank // cluster.per_node) for rank in range(cluster.workers)]
+        sizes: Any = self.tensor_parallel, self.workers_per_sample, self.shard_size or None
+        return Mesh(0, hosts, *sizes)
 
     def __str__(self) -> str:
         plain = vars(Layout(self.name))
@@ -56,52 +56,23 @@ def layouts_for(asked: Mapping[str, Any], cluster: Cluster) -> list[Layout]:
     if cluster.workers == 1:
         return [Layout("ddp")]
     found = [Layout("ddp"), Layout("fsdp")]
-    if cluster.workers > cluster.per_node > 1:
+    if cluster.workers > cluster.per_node > 1 and not cluster.workers % cluster.per_node:
         found.append(Layout("fsdp", shard_size="node"))
-    own = {key: _count(key, asked[key]) for key in MESH_OPTIONS[:2] if asked.get(key)}
-    if own.get("tensor_parallel", 1) == 1:
+    options = FSDPOptions({key: value for key, value in asked.items() if key in LAYOUT_OPTIONS})
+    own = Layout("fsdp", 0, options.shard_size or 0, options.tensor_parallel)
+    if own.tensor_parallel == 1:
         found.append(Layout("fsdp", tensor_parallel=0))
-    found.append(Layout("fsdp", **own))
-    if (split := _count("workers_per_sample", asked.get("workers_per_sample") or 1)) > 1:
-        found += [Layout("ddp", workers_per_sample=split)]
-        found += [Layout("fsdp", **own, workers_per_sample=split)]
+    found.append(own)
+    if (split := options.workers_per_sample) > 1:
+        found += [Layout("ddp", workers_per_sample=split), replace(own, workers_per_sample=split)]
     for layout in (each for each in found if each.tensor_parallel):
-        spans = layout.tensor_parallel * math.lcm(layout.workers_per_sample, layout.shards(cluster))
-        if not spans or cluster.workers % spans:
-            raise ConfigurationError(
-                f"{cluster.workers} workers cannot be divided as {layout} asks. Change --workers."
-            )
+        layout.mesh(cluster)
     return list(dict.fromkeys(found + [Layout("deepspeed", stage) for stage in (1, 2, 3)]))
 
 
-def split_layers(module: nn.Module, plan: Mapping[str, str] | None) -> dict[nn.Module, str]:
-    """Each layer that is split, with its style: by the job's plan, or else by the model's own."""
-    if plan:
-        if wrong := [style for style in plan.values() if style not in _STYLES]:
-            raise ConfigurationError(f"tensor_plan has {wrong[0]!r}. Use {' or '.join(_STYLES)}.")
-        return {layer: how for name, how in plan.items() for layer in find_blocks(module, [name])}
-    return {
-        layer: style
-        for owner in module.modules()
-        for pattern, style in (getattr(owner, "_tp_plan", None) or {}).items()
-        if style in _STYLES
-        for layer in find_blocks(owner, [pattern], strict=False)
-        if isinstance(layer, nn.Linear)
-    }
-
-
-def widest_split(module: nn.Module, layers: Mapping[nn.Module, str], cluster: Cluster) -> int:
-    """The most workers of a node that can each have whole heads, and equal parts of the layers."""
-    configs = (getattr(part, "config", None) for part in module.modules())
-    heads = {getattr(config, name, None) or 0 for config in configs for name in _HEADS}
-    sides = {layer.weight.shape[style == "rowwise"] for layer, style in layers.items()}  # type: ignore[index]
-    return math.gcd(cluster.per_node, cluster.workers, *heads, *sides) if layers else 1
-
-
-def _count(name: str, given: Any) -> Any:
-    text = str(given).strip().lower()
-    if name == "shard_size" and text == "node":
-        return text
-    if not text.isdecimal() or not int(text):
-        raise ConfigurationError(f"The strategy's {name} is {given!r}. Give a number of workers.")
-    return int(text)
+def widest_split(module: nn.Module, patterns: Mapping[str, str] | None, cluster: Cluster) -> int:
+    """The most workers of a node over which the job's plan, or the model's own, can split it."""
+    for width in reversed(divisors(math.gcd(cluster.per_node, cluster.workers))):
+        with contextlib.suppress(ConfigurationError):
+            return width if tensor_plan.read(module, patterns, width).splits else 1
+    return 1

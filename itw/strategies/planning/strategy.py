@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from itw.data.batches import tensors_in
 from itw.strategies._compat import backward_pass_id
 from itw.strategies.dispatch import local_part
 from itw.strategies.fsdp import _compat
+from itw.strategies.fsdp import layout as fsdp_layout
 from itw.strategies.fsdp.replica import FSDPReplica
 from itw.strategies.fsdp.strategy import FSDPOptions
 from itw.strategies.modules import Holder
 from itw.strategies.offloaded_init import build_offloaded
 from itw.strategies.planning import fakes
-from itw.strategies.planning.layouts import MESH_OPTIONS, Layout, split_layers, widest_split
+from itw.strategies.planning.layouts import Layout, widest_split
 from itw.strategies.planning.trace import Cluster
 from itw.strategies.registry import as_mapping, get_strategy
 from itw.strategies.replica import Replica
@@ -41,8 +43,8 @@ class PlannedStrategy(NonDistributedStrategy):
 
     def __init__(self, own: Any, cluster: Cluster) -> None:
         self.asked, self.cluster = as_mapping(own), cluster
-        real = get_strategy({k: v for k, v in self.asked.items() if k not in MESH_OPTIONS})
-        kept = ("blocks", "reshard_after_forward", "reduce_precision")
+        real = get_strategy(self.asked)
+        kept = ("blocks", "reshard_after_forward", "reduce_precision", "tensor_plan")
         super().__init__(
             **{key: value for key, value in real.options.given().items() if key in kept}
         )
@@ -96,7 +98,7 @@ class _Whole(_Planned):
 
 
 class _Sharded(_Planned):
-    """torch's own FSDP and tensor parallelism, with the units and types of an `FSDPReplica`."""
+    """torch's own FSDP, with the units, types and split layers of an `FSDPReplica`."""
 
     shards_gradients = True
     _is_open = False
@@ -109,21 +111,20 @@ class _Sharded(_Planned):
         for original in self.originals:
             if not original.ndim:
                 original.data = original.data.view(1)
-        mesh, self._holder = self._mesh_after_splitting(), Holder(self.module)
+        self._placed, self._holder = self._split_layers(), Holder(self.module)
         self._units: list[Any] = [*blocks, self._holder]
         for unit in self._units:
             reshard = self.options.reshard_after_forward and unit is not self._holder
-            _compat.shard_unit(unit, mesh, reshard, self.undo)
+            _compat.shard_unit(unit, self._placed.device_mesh, reshard, self.undo)
         _compat.initialize_root(self._holder)
         self.parameters = [self.module.get_parameter(name) for name in self.names]
         shards = dict(zip(self.originals, self.parameters, strict=True))
         halved = {shards[each]: self.runtime.half for each in self.halved}
         for unit in self._units:
             _compat.set_dtypes(unit, halved, self.reduce_dtype)
-            _compat.before_collectives(unit, lambda: None, partial(self._cast_split, unit))
         for block, following in pairwise(reversed(blocks)):
             block.register_forward_pre_hook(partial(_prefetch, following))
-        # Plain tensors, since no optimizer takes DTensors of several meshes.
+        # Plain tensors, whose operators are far quicker to trace.
         self._stepped = {
             shard: local_part(shard).detach().requires_grad_(shard.requires_grad)
             for shard in self.parameters
@@ -135,32 +136,34 @@ class _Sharded(_Planned):
             _point_at(optimizer, {old: self._stepped[shard] for old, shard in shards.items()})
             optimizer.register_step_pre_hook(self._hand_gradients_over)
 
-    def _mesh_after_splitting(self) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.tensor import parallel
-
+    def _split_layers(self) -> fsdp_layout.Layout:
+        """As the real strategy does, for the first worker of the fake process group."""
         strategy, cluster, layout = self.strategy, self.strategy.cluster, self.strategy.layout
         assert layout
-        splits = layout.tensor_parallel != 1 and not self.is_guest
-        layers = split_layers(self.module, strategy.asked.get("tensor_plan")) if splits else {}
         if not layout.tensor_parallel:
-            if (widest := widest_split(self.module, layers, cluster)) == 1:
+            if (widest := widest_split(self.module, self.options.tensor_plan, cluster)) == 1:
                 raise NothingToSplit
             layout = strategy.layout = replace(layout, tensor_parallel=widest)
-        shards, width = layout.shards(cluster), layout.tensor_parallel
-        sizes = cluster.workers // (shards * width), shards, width
-        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("copies", "shards", "split"))
-        styles = {"colwise": parallel.ColwiseParallel, "rowwise": parallel.RowwiseParallel}
-        for layer, style in layers.items():
-            parallel.parallelize_module(layer, mesh["split"], styles[style](), src_data_rank=None)
-        return mesh["copies", "shards"] if sizes[0] > 1 else mesh["shards"]
-
-    def _cast_split(self, unit: nn.Module) -> None:
-        """FSDP reduces one type at a time, and looks at a split gradient's local part for it."""
-        for gathered in unit.parameters() if self.runtime.half or self.reduce_dtype else ():
-            gradient: Any = None if gathered in self._stepped else gathered.grad
-            if gradient is not None and (part := local_part(gradient)) is not gradient:
-                gradient._local_tensor = part.to(self.reduce_dtype or torch.float32)
+        group_of = cache(lambda ranks: dist.new_group(list(ranks)))
+        peers: Any = SimpleNamespace(
+            job=SimpleNamespace(process_group=lambda group, on_cpu=True: group_of(group.ranks)),
+            worker_mesh=layout.mesh(cluster),
+            device=strategy.device,
+            global_world_size=lambda: cluster.workers,
+            is_main_worker=False,
+        )
+        placed = fsdp_layout.Layout(peers, self.module, self.options.tensor_plan, self.undo)
+        pieces = {
+            whole: nn.Parameter(
+                whole.data.tensor_split(layout.tensor_parallel, dim)[0].contiguous(),
+                whole.requires_grad,
+            )
+            for whole, dim in placed.cuts.items()
+        }
+        for owner in self.module.modules():
+            for name, whole in owner._parameters.items():
+                owner._parameters[name] = pieces.get(whole, whole)  # type: ignore[arg-type]
+        return placed
 
     def open(self) -> None:
         if not self._is_open:
@@ -168,10 +171,14 @@ class _Sharded(_Planned):
             self._holder(lambda: None)
 
     def _arm(self, result: Any) -> Any:
+        if self._placed.mesh.replicate.size > 1:
+            self._holder.set_requires_all_reduce(self.runtime.syncs)  # type: ignore[operator]
         self._holder(lambda: tensors_in(result))
         return result
 
     def check_reduced(self) -> None:
+        if self._is_open and self.runtime.syncs:
+            self._placed.average_unsplit(zip(self.originals, self.parameters, strict=True))
         self._is_open = False
 
     def _hand_gradients_over(self, *_: Any) -> None:

@@ -13,7 +13,7 @@ from itw.strategies.tensor_memory import TensorMemory
 _UNINITIALISED = (torch.ops.aten.empty, torch.ops.aten.empty_strided)
 _LARGE = 1 << 22
 # How often a ring passes each collective's whole tensor round.
-_ROUNDS = {"allreduce": 2, "allgather": 1, "reducescatter": 1}
+_ROUNDS = {"allreduce": 2, "allgather": 1, "reducescatter": 1, "alltoall": 1}
 
 
 class Cluster(NamedTuple):

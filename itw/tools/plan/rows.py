@@ -122,7 +122,8 @@ class _Sizing:
         curve = self.tracer.curve(min(turns, 2))
         peak, traffic = curve.peak(part) + self._extra(layout, turns > 1), curve.traffic(part)
         if turns > 2 and self.strategy.shards_parameters:  # It gathers for each micro-batch.
-            traffic = Traffic().plus(traffic, turns / 2)
+            further = traffic.plus(self.tracer.curve(1).traffic(part), -1)
+            traffic = traffic.plus(further, turns - 2)
         if layout.zero_stage:
             traffic = zero.traffic(layout.zero_stage, self._model, cluster, turns, traffic)
         return Row(layout, layout == layout.traced_as(), size, update, peak, largest, traffic)
