@@ -76,6 +76,7 @@ nav:
   - The command:
       - cli.md
       - verify.md
+      - plan.md
       - scaling.md
       - report.md
   - The project:

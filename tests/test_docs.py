@@ -19,6 +19,7 @@ HAVE_THEIR_OWN_TESTS = {test_mnist.TUTORIAL, test_verify.DOCUMENTED}
 WRITTEN = {
     "README.md": "outputs/mnist/model.pt",
     "cli.md": "model.safetensors",
+    "plan.md": ".",  # It only prints.
     "report.md": "compare.html",
     "restarts.md": "outputs/mnist/model.pt",
     "scaling.md": "scaling",

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from itw import __version__
-from itw.cli import doctor, export, inspect, install, report, run, scale, submit, verify
+from itw.cli import doctor, export, inspect, install, plan, report, run, scale, submit, verify
 from itw.cli.arguments import ProgramCommand
 from itw.cluster.workers import is_first_to_say
 from itw.errors import ItwError
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command(cls=ProgramCommand)(run.run)
 app.command(cls=ProgramCommand)(verify.verify)
 app.command(cls=ProgramCommand)(scale.scale)
+app.command(cls=ProgramCommand)(plan.plan)
 app.command()(doctor.doctor)
 app.command()(inspect.inspect)
 app.command()(export.export)
