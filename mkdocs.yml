@@ -74,7 +74,9 @@ nav:
           - containers.md
       - Checking and comparing:
           - verify.md
+          - plan.md
           - scaling.md
+          - sweep.md
           - report.md
   - Reference:
       - trainer.md

@@ -52,6 +52,16 @@ def test_operations_on_lists():
     assert _compat.is_view(copies[0][:1]) and not _compat.is_view(copies[0])
 
 
+def test_what_torchs_clipping_measures_can_be_seen():
+    weight, seen = nn.Parameter(torch.ones(2)), []
+    weight.grad = torch.ones(2)
+    with contextlib.ExitStack() as undo:
+        fsdp_compat.before_total_norm(seen.extend, undo)
+        nn.utils.clip_grad_norm_(weight, 1)
+    nn.utils.clip_grad_norm_(weight, 1)
+    assert [id(each) for each in seen] == [id(weight.grad)]
+
+
 def test_edits_can_go_uncounted():
     tensors = [torch.zeros(1), torch.zeros(1)]
     with _compat.edits_uncounted(tensors):

@@ -19,7 +19,10 @@ from itw.loggers.items import flatten
 from itw.tools.report.charts import PALE, chart, look
 from itw.tools.report.runs import Points, Run, natural, read_runs
 
-_THROUGHPUT = ("samples_per_second", "data_wait_seconds", "skipped_updates", "skipped_spikes")
+_THROUGHPUT = (
+    *("samples_per_second", "tokens_per_second", "mfu", "data_wait_seconds", "peak_memory_bytes"),
+    *("energy_kwh", "skipped_updates", "skipped_spikes"),
+)
 _AXES = ("epoch", "step")
 _FACTS = ("name", "strategy.name", "workers.world_size", "workers.device")
 _SHORT_VECTOR = 4
