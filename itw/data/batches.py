@@ -102,7 +102,25 @@ def concatenate(batches: list[Any]) -> Any:
             return [row for part in parts for row in part]  # Rows of uneven length.
         return torch.cat(parts)
 
-    return map_tensors(batches[0], join)
+    return with_lists_joined(map_tensors(batches[0], join), batches)
+
+
+def with_lists_joined(joined: Any, batches: list[Any]) -> Any:
+    """`joined` has all the batches' tensors. Give it their lists too, such as of file names."""
+    first = batches[0]
+    if isinstance(first, list | tuple) and not tensors_in(first):
+        return [item for batch in batches for item in batch]
+    if isinstance(first, list | tuple) and len(set(map(len, batches))) == 1:
+        items = [
+            with_lists_joined(own, parts) for own, *parts in zip(joined, *batches, strict=True)
+        ]
+        return type(joined)(*items) if hasattr(joined, "_fields") else type(joined)(items)
+    for key in first if isinstance(first, Mapping) else ():
+        joined[key] = with_lists_joined(joined[key], [each[key] for each in batches if key in each])
+    for name in _fields(first):
+        parts = [getattr(each, name) for each in batches]
+        object.__setattr__(joined, name, with_lists_joined(getattr(joined, name), parts))
+    return joined
 
 
 def inputs_and_target(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:

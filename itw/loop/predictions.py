@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from itw.checkpoint.finding import on_main
-from itw.data.batches import concatenate, map_tensors, tensors_in
+from itw.data.batches import concatenate, map_tensors, tensors_in, with_lists_joined
 from itw.loop.prediction_files import PredictionFiles, as_bytes
 from itw.strategies.collectives import Collectives
 
@@ -115,7 +115,8 @@ class Joined:
         for places in zip(*(places for _, places in self._batches), strict=True):
             rows = sum(place.shape[:1].numel() for place in places)
             wholes.append(places[0]._replace(shape=torch.Size([rows, *places[0].shape[1:]])))
-        return self._filled(self._batches[0][0], wholes)
+        batches = [batch for batch, _ in self._batches]
+        return with_lists_joined(self._filled(batches[0], wholes), batches)
 
     def _filled(self, batch: Any, places: Iterable[_Stored | Tensor]) -> Any:
         tensors = map(self._read, places)

@@ -135,3 +135,10 @@ def test_a_function_computes_outside_the_models_autocast(here):
     types, trainer = [], p.trainer("none", config={"precision": "bf16", "batch_size": 2})
     trainer.predict(p.data(6), to=lambda _: types.append((torch.eye(2) @ torch.eye(2)).dtype))
     assert types == [torch.float] * 3
+
+
+def test_names_beside_tensors_are_kept_for_every_sample(here):
+    found = predict(mixed)
+    assert found["names"] == [f"é{at}" for at in range(7)] and found["unused"] is None
+    assert found["a/b"].left.flatten().tolist() == list(range(0, 14, 2))
+    assert concatenate([(torch.ones(1, n), [n]) for n in (1, 2)])[1] == [1, 2]
