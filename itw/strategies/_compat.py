@@ -99,7 +99,7 @@ def compiler_cuts_graphs(piece_bytes: Callable[[], int | None]) -> Iterator[None
         # Dynamo refuses a size under that of its first piece.
         return SimpleNamespace(bucket_bytes_cap=max(size, dist._DEFAULT_FIRST_BUCKET_BYTES))
 
-    def add_own_bytes(self: Any, bucket: Any, parameter: Tensor, name: str) -> None:
+    def add_own_bytes(self: Any, bucket: Any, parameter: nn.Parameter, name: str) -> None:
         # Dynamo counts the whole storage, which under ZeRO holds every parameter.
         before = bucket.size
         add(self, bucket, parameter, name)
