@@ -10,7 +10,7 @@ from mkdocs.structure.files import File
 import itw
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("trainers", "config", "callbacks", "strategies", "loggers", "other", "errors")
+PAGES = ("trainers", "config", "callbacks", "strategies", "sample", "loggers", "other", "errors")
 
 
 def on_config(config):
@@ -21,7 +21,7 @@ def on_config(config):
 def on_files(files, config):
     names = defaultdict(list)
     for name in itw.__all__:
-        package = itw._HOMES[name].split(".")[1]
+        package = f"{itw._HOMES[name]}.{name}".split(".")[1]
         names[package if package in PAGES else "other"].append(name)
     texts = {"index.md": (ROOT / "README.md").read_text()}
     for page in PAGES:

@@ -157,7 +157,7 @@ def _state_per_weight(optimizer: Optimizer) -> float:
         return 2 * optimizer.defaults["history_size"] + 4
     small: dict[Tensor, Tensor] = {}
     for handle in stepped_by(optimizer):
-        like, shape, _ = shard_of(handle)
+        like, shape, *_ = shard_of(handle)
         shape = trial.shortened(torch.empty(shape, device="meta")).shape
         weight = small[handle] = nn.Parameter(like.new_ones(shape), handle.requires_grad)
         weight.grad = torch.ones_like(weight) if handle.requires_grad else None
