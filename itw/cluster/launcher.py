@@ -12,7 +12,7 @@ from itw.errors import LaunchError
 LOOPBACK = "127.0.0.1"
 # Below Linux's ephemeral range, so that no outgoing connection can hold the port.
 _FIRST_PORT, _PORTS = 15000, 14009
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 Environment = Mapping[str, str]
 
@@ -113,7 +113,7 @@ def _srun(env: Environment) -> Launch | None:
     rank, size = _number(env, "SLURM_PROCID"), _number(env, "SLURM_STEP_NUM_TASKS")
     step = _number(env, "SLURM_STEP_ID") or 0
     # In an interactive shell only one task exists, whatever the allocation says.
-    interactive = not 0 <= step < _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in env
+    interactive = not 0 <= step < FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in env
     if rank is None or size is None or interactive:
         return None
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")

@@ -81,11 +81,11 @@ def read_rows(path: Path) -> tuple[int, list[dict[str, str]]]:
 def _row(*cells: Any) -> bytes:
     line = io.StringIO()
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow([*map(_as_text, cells), round(time.time(), 3)])
+    writer.writerow([*map(as_text, cells), round(time.time(), 3)])
     return line.getvalue().encode()
 
 
-def _as_text(cell: Any) -> Any:
+def as_text(cell: Any) -> Any:
     """A leading apostrophe stops a spreadsheet from running a cell as a formula."""
     if isinstance(cell, str) and (
         cell.startswith(("'", "\t", "\r", "\n")) or cell.lstrip().startswith(_FORMULA_STARTS)

@@ -83,6 +83,26 @@ def test_whole_weights_can_be_read_and_changed(four, layout):
         p.assert_same(weights, expected)
 
 
+def test_a_model_that_is_never_whole_trains_predicts_and_is_saved(four, tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(5, 600), nn.Tanh(), nn.Linear(600, 600), nn.Linear(600, 3))
+
+    def work():
+        plan = {0: "colwise", 2: "rowwise"}
+        strategy = {"name": "fsdp", "tensor_parallel": 2, "tensor_plan": plan}
+        config = {"gather_model": False, "optim_lr": 0.01}
+        trainer = p.trainer(strategy, build, config=config, checkpoints_location="saved")
+        trainer.execute(p.data())
+        predictions = trainer.predict(p.data())
+        trainer.strategy.clean_up()
+        return predictions
+
+    expected, _ = p.plain_loop(model := build(), p.batches(p.data(), 6), p.sgd(model, 0.01))
+    p.assert_same(four(work), [model(p.data()[:][0])] * 4)
+    p.assert_same(itw.load_weights(tmp_path / "saved"), expected)
+
+
 def test_frozen_split_weights_are_stored_once_across_layouts(four, tmp_path):
     def build():
         torch.manual_seed(0)

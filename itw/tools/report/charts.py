@@ -17,7 +17,7 @@ _LINES = (("-", "solid"), ("--", "dashed"), (":", "dotted"))
 _MAX_POINTS = 1000
 PALE = 0.42
 """The opacity of a curve that is drawn behind another."""
-_STYLE: dict = {
+STYLE: dict = {
     "font.size": 9,
     "axes.edgecolor": "#c9ced6",
     "axes.labelcolor": "#5b6472",
@@ -47,7 +47,7 @@ def chart(
     behind: Mapping[Run, Points] | None = None,
 ) -> bytes:
     """An SVG with a curve for each run, over a paler one for each run in `behind`."""
-    with matplotlib.style.context(_STYLE, after_reset=True):
+    with matplotlib.style.context(STYLE, after_reset=True):
         # This layout measures the tick labels, and leaves them the room that they need.
         figure = Figure(figsize=(4.4, 2.7), layout="constrained")
         axes = figure.add_subplot()

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from itw.tools.report.charts import _STYLE
+from itw.tools.report.charts import STYLE
 from itw.tools.sweep.parameters import Parameter
 from itw.tools.sweep.records import COMPLETE, FAILED, PRUNED, Curve, Record, shown
 
@@ -113,7 +113,7 @@ def _short(text: str) -> str:
 
 def _svg(draw: Callable[[Axes], None]) -> bytes:
     # As text, the browser finds a font for any label.
-    with matplotlib.style.context([_STYLE, {"svg.fonttype": "none"}], after_reset=True):
+    with matplotlib.style.context([STYLE, {"svg.fonttype": "none"}], after_reset=True):
         figure = Figure(figsize=(4.4, 2.7), layout="constrained")
         axes = figure.add_subplot(axisbelow=True)
         draw(axes)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from itw.checkpoint.folders import write_whole
-from itw.loggers.csv import _as_text
+from itw.loggers.csv import as_text
 from itw.tools.sweep.records import COMPLETE, Record
 from itw.tools.sweep.sweep_file import Sweep
 
@@ -65,10 +65,10 @@ def table_of(records: list[Record], sweep: Sweep, folds: int) -> pd.DataFrame:
 
 def write_table(table: pd.DataFrame, file: Path) -> None:
     def cell(value: Any) -> Any:
-        return json.dumps(value) if isinstance(value, list | dict) else _as_text(value)
+        return json.dumps(value) if isinstance(value, list | dict) else as_text(value)
 
     cells = {
-        _as_text(name): pd.Series([cell(value) for value in column], dtype=object)
+        as_text(name): pd.Series([cell(value) for value in column], dtype=object)
         for name, column in table.items()
     }
     text = pd.DataFrame(cells).to_csv(index=False)

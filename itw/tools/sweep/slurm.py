@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from itw.cluster.launcher import _FIRST_SPECIAL_STEP
+from itw.cluster.launcher import FIRST_SPECIAL_STEP
 from itw.errors import ConfigurationError, LaunchError, unknown_name
 from itw.messages import notice
 from itw.tools.submit import render, render_step, submit_script
@@ -166,7 +166,7 @@ class StepRunner:
         self._options, granted = options, int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
         self._nodes, self._per_node = options.layout(workers)
         step = os.environ.get("SLURM_STEP_ID", "")
-        if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP:
+        if step.isdecimal() and int(step) < FIRST_SPECIAL_STEP:
             raise LaunchError(
                 "This command runs in a step of srun's, whose resources the trials would wait for. "
                 "Start it from a batch script or salloc, or add --time to make them jobs."
