@@ -21,7 +21,7 @@ from itw.loop.state import TrainingState
 from itw.messages import warn
 from itw.optim.scaling import LossScale
 from itw.strategies.base import TorchDistributedStrategy
-from itw.strategies.gradients import read_squared_norm, squared_norm
+from itw.strategies.gradients import flat_squared_norm, squared_norm
 from itw.strategies.replica import Replica
 from itw.strategies.shards import shard_of
 
@@ -62,8 +62,8 @@ class Guard:
         self._warned = False
         self.spike_rule: SpikeRule | None = setting(self.config, "skip_loss_spikes")
         self._last_spike = 0
-        self._buffers_change: bool | None = None
-        """Whether the last update wrote to a buffer. None until there has been one."""
+        self._buffers_change = True
+        """Whether the last update wrote to a buffer. The first is taken to."""
         self._missed_change = False
         """Whether its backward pass did, which was too late for the rider."""
 
@@ -84,19 +84,17 @@ class Guard:
     def send_ahead(self, phase: Phase) -> None:
         """Before the last backward pass: let the gradients carry what `exchange` would."""
         rider = phase.replicas[0].rider if len(phase.replicas) == 1 else None
-        if rider is None or phase.is_search or self._buffers_change is None:
+        if rider is None or phase.is_search:
             return
         weight = seen = loss = 0.0
         for step in phase.steps if self.strategy.worker_mesh.leads else ():
             weight += step.weight
             if step.weight and step.loss is not None:
                 seen, loss = seen + step.weight, loss + float(step.loss) * step.weight
+        has_news = self.requests.has_news() or self._buffers_change or self._buffers_changed()
         # Only whole weights can be freed of the rounding again.
-        is_usual = weight % 1 == seen % 1 == 0 and abs(loss) + weight < _LARGEST_RIDING
-        is_usual &= not (
-            self.requests.has_news() or self._buffers_change or self._buffers_changed()
-        )
-        rider.load((0, weight, seen, loss) if is_usual else (1, 0, 0, 0))
+        can_ride = weight % 1 == seen % 1 == 0 and abs(loss) + weight < _LARGEST_RIDING
+        rider.load((has_news, 0, weight, seen, loss) if can_ride else (1, 1, 0, 0, 0))
         phase.rider = rider
 
     def check(self, phase: Phase) -> Verdict:
@@ -128,12 +126,18 @@ class Guard:
 
     def _totals(self, phase: Phase, local: list[Tensor]) -> list[float]:
         """The weighted loss, the squared norm, and the weight of the losses that were shown."""
-        if phase.rider:
-            unusual, weight, seen, loss = phase.rider.take()
-            if not unusual:  # Every worker has the whole gradient, so nothing is left to send.
-                phase.weight = round(weight)
+        has_news, is_left_out, weight, seen, loss = phase.rider.take() if phase.rider else [1] * 5
+        if not is_left_out:
+            # The rider's sums count even then, so that no bit depends on when a request comes.
+            if has_news:
+                self.exchange(phase)
+            else:
                 self._buffers_change = self._missed_change = self._buffers_changed()
-                return [loss, read_squared_norm(local), round(seen)]
+            phase.weight = round(weight)
+            # Clipping needs a norm whose rounding does not depend on how the engine packs them.
+            packed = None if self.config.grad_clip_norm else phase.replicas[0].packed_gradients()
+            square = flat_squared_norm(packed) if packed else float(squared_norm(local))
+            return [loss, square, round(seen)]
         own_square = math.nan if phase.withheld else self.own_square(phase.replicas, local)
         own_seen = [step.weight for step in phase.counted()]
         return self.exchange(phase, phase.weighted_losses(), own_square, own_seen)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Phase:
         return [float(step.loss) * step.weight for step in self.counted()]
 
     def gradients(self) -> list[Tensor]:
-        return [gradient for replica in self.replicas for gradient in replica.gradients()]
+        return list(chain.from_iterable(replica.gradients() for replica in self.replicas))
 
     def discard_gradients(self) -> None:
         for replica in self.replicas:

@@ -1,5 +1,7 @@
 """PyTorch's DistributedDataParallel."""
 
+from functools import partial
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -75,7 +77,7 @@ class DDPReplica(Replica):
     """A whole model whose gradients `DistributedDataParallel` averages."""
 
     engine: Any = None
-    _is_prepared = False
+    _is_prepared = _is_plain = False
     _last_pass: int | None = None
     _buckets: tuple[int, list[Tensor]] = 0, []
     """Where the first gradient lay when they were found, and DDP's buffers."""
@@ -165,16 +167,18 @@ class DDPReplica(Replica):
             raise unused_parameters_error(names or ["some parameters"], self.strategy.global_rank())
 
     def gradients(self) -> list[Tensor]:
-        """As DDP's few buffers where that can be, however many parameters there are."""
-        first = self.parameters[self.trained[0]].grad if self.trained else None
-        if first is None or not (
-            self._is_prepared and self._is_plain and self.options.gradient_as_bucket_view
-        ):
+        if not self._is_plain:
             return super().gradients()
+        found = map(attrgetter("grad"), self.parameters)  # None of them is sparse.
+        return list(filter(partial(is_not, None), found))
+
+    def packed_gradients(self) -> list[Tensor]:
+        first = self.parameters[self.trained[0]].grad
+        if first is None or not self.options.gradient_as_bucket_view:
+            return []
         if self._buckets[0] != first.data_ptr():  # DDP makes them anew after the first pass.
-            spare = SLOTS if self.rider else 0
-            self._buckets = first.data_ptr(), _whole_buffers(super().gradients(), spare)
-        return self._buckets[1] or super().gradients()
+            self._buckets = first.data_ptr(), _whole_buffers(self.gradients(), SLOTS)
+        return self._buckets[1]
 
     def bears_frozen(self) -> bool:
         return bool(self.options.find_unused_parameters)

@@ -12,18 +12,16 @@ from itw.strategies import _compat
 
 def squared_norm(gradients: list[Tensor]) -> Tensor:
     """The sum of squares, as a float64 scalar on the gradients' device."""
-    gradients = [gradient for gradient in gradients if gradient.numel()]
+    gradients = list(filter(Tensor.numel, gradients))
     if not gradients:
         return torch.zeros((), dtype=torch.float64)
     norms = torch.stack(_compat.foreach_norm(gradients)).double()
     return norms.dot(norms)
 
 
-def read_squared_norm(gradients: list[Tensor]) -> float:
-    """The same as a number. On a CPU, a flat buffer's dot product is several times as fast."""
-    if all(each.is_cpu and each.ndim == 1 and each.dtype is torch.float for each in gradients):
-        return sum(each.dot(each).item() for each in gradients)
-    return float(squared_norm(gradients))
+def flat_squared_norm(buffers: list[Tensor]) -> float:
+    """The same for a few flat buffers on a CPU, where a dot product is several times as fast."""
+    return sum(abs(each.vdot(each).item()) for each in buffers)
 
 
 def scale(gradients: list[Tensor], factor: float) -> None:

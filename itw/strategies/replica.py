@@ -153,6 +153,10 @@ class Replica:
                 found.append(gradient._values() if gradient.is_sparse else gradient)
         return found
 
+    def packed_gradients(self) -> list[Tensor]:
+        """For an engine with a `rider`: the few flat buffers that hold them all, if some do."""
+        return []
+
     def counted(self, gradients: list[Tensor]) -> list[Tensor]:
         """Of what `gradients` gave, the shards that no other worker counts in the norm."""
         return gradients

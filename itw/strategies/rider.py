@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-SLOTS = 4
+SLOTS = 5
 
 
 class Rider(nn.Module):

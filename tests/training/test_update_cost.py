@@ -77,7 +77,8 @@ def test_a_buffer_that_a_late_backward_pass_writes_to_still_reaches_all(job):
 
 
 @on(["ddp"])
-def test_no_line_of_itw_runs_once_for_each_parameter(job):
+@pytest.mark.parametrize("clip", [None, 1e-3])
+def test_no_line_of_itw_runs_once_for_each_parameter(job, clip):
     def lines_in_an_update(strategy, layers):
         ran = collections.Counter()
 
@@ -92,7 +93,7 @@ def test_no_line_of_itw_runs_once_for_each_parameter(job):
                 return super().batch_weight(batch)
 
         model = p.network(*(nn.Linear(7, 7).requires_grad_(at % 2 == 0) for at in range(layers)))
-        config = {"optimizer": "adamw", "optim_lr": 1e-3, "grad_clip_norm": 1e-3}
+        config = {"optimizer": "adamw", "optim_lr": 1e-3, "grad_clip_norm": clip}
         p.fit(p.trainer(strategy, model, kind=Traced, config=config), p.data(36))
         return ran
 
