@@ -98,7 +98,8 @@ def test_failures_are_recorded_and_a_stopped_trial_resumes(itw_here, tmp_path):
 
 def test_a_script_is_cross_validated_by_groups(itw_here, tmp_path):
     need_module("sklearn")
-    parameters = {"start_weight": {"values": [0.9, 0.5, -3.0]}, "lr": {"value": 0.1}}
+    # The first leads from the start, so it survives whichever trial reports first.
+    parameters = {"start_weight": {"values": [0.9, -2.0, -3.0]}, "lr": {"value": 0.1}}
     parameters["unread"] = {"value": 1}
     config = {"method": "grid", "parameters": parameters}
     config["early_terminate"] = {"type": "hyperband", "min_iter": 1}
