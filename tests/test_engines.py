@@ -30,8 +30,10 @@ def test_each_preset_loads_and_trains(jobs, preset):
 
     def work(_):
         assert itw.get_strategy(str(preset)).describe() == wanted
+        model = p.network()
+        model._tp_plan = {"2": "rowwise"}  # Where a model from transformers has its own.
         try:
-            return p.fit(p.trainer(preset))[0]
+            return p.fit(p.trainer(preset, model))[0]
         except itw.UnsupportedError as error:
             return str(error)
 
