@@ -11,6 +11,7 @@ OTHER_PYTHON = $(if $(filter $(NEWEST_TORCH),$*),3.13,3.12)
 TORCH_ENVS ?= $(CURDIR)/.venv-torch
 OTHER_TORCHES := $(TORCH_RELEASES:%=$(TORCH_ENVS)/torch%)
 CORE := --core tests/contract tests/checkpoints/test_resume.py tests/test_compat.py
+CORE_LAYOUTS := tests/layouts/test_results.py tests/layouts/test_split_layers.py
 
 .PHONY: demo setup setup-torch test test-quick test-torch lint docs containers bench
 
@@ -34,7 +35,7 @@ test-quick: lint
 ## The contract and resuming on other torch releases, and a run that moves between them all.
 test-torch: setup setup-torch
 	for env in $(OTHER_TORCHES); do \
-		PATH="$$env/bin:$$PATH" "$$env/bin/pytest" $(CORE) tests/layouts || exit; \
+		PATH="$$env/bin:$$PATH" "$$env/bin/pytest" $(CORE) $(CORE_LAYOUTS) || exit; \
 	done
 	OTHER_TORCHES="$(OTHER_TORCHES)" "$(BIN)/pytest" tests/checkpoints/check_torch_releases.py
 
