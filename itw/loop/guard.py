@@ -86,11 +86,8 @@ class Guard:
         rider = phase.replicas[0].rider if len(phase.replicas) == 1 else None
         if rider is None or phase.is_search:
             return
-        weight = seen = loss = 0.0
-        for step in phase.steps if self.strategy.worker_mesh.leads else ():
-            weight += step.weight
-            if step.weight and step.loss is not None:
-                seen, loss = seen + step.weight, loss + float(step.loss) * step.weight
+        own = phase.own_weights(), phase.counted_weights(), phase.weighted_losses()
+        weight, seen, loss = self._own_sums(own)
         has_news = self.requests.has_news() or self._buffers_change or self._buffers_changed()
         # Only whole weights can be freed of the rounding again.
         can_ride = weight % 1 == seen % 1 == 0 and abs(loss) + weight < _LARGEST_RIDING
@@ -139,8 +136,7 @@ class Guard:
             square = flat_squared_norm(packed) if packed else float(squared_norm(local))
             return [loss, square, round(seen)]
         own_square = math.nan if phase.withheld else self.own_square(phase.replicas, local)
-        own_seen = [step.weight for step in phase.counted()]
-        return self.exchange(phase, phase.weighted_losses(), own_square, own_seen)
+        return self.exchange(phase, phase.weighted_losses(), own_square, phase.counted_weights())
 
     def count(self, phase: Phase, verdict: Verdict) -> None:
         """Add a phase that is applied to the metrics."""
@@ -210,10 +206,12 @@ class Guard:
 
     def total(self, turns: int, numbers: Sequence[Terms]) -> list[float]:
         """A collective. The sums over all workers, of which each has `turns` micro-batches."""
-        # Of the workers that share a micro-batch, one speaks for it.
+        return self.requests.exchange(self._own_sums(numbers))
+
+    def _own_sums(self, numbers: Sequence[Terms]) -> list[float]:
+        """Of the workers that share a micro-batch, one speaks for it."""
         counted = slice(None if self.strategy.worker_mesh.leads else 0)
-        own = [sum(n[counted]) if isinstance(n, list) else n for n in numbers]
-        return self.requests.exchange(own)
+        return [sum(n[counted]) if isinstance(n, list) else n for n in numbers]
 
     def _buffers_changed(self) -> bool:
         return self.models.buffers.changed()

@@ -45,6 +45,9 @@ class Phase:
     def counted(self) -> list[MicroStep]:
         return [step for step in self.steps if step.weight and step.loss is not None]
 
+    def counted_weights(self) -> list[float]:
+        return [step.weight for step in self.counted()]
+
     def weighted_losses(self) -> list[float]:
         return [float(step.loss) * step.weight for step in self.counted()]
 

@@ -21,7 +21,7 @@ OFFLOADS = {
     "offload_parameters": ("offload_param", 3),
 }
 # DeepSpeed's own default reserves 2 GB for each bucket, however small the model.
-_USUAL_BUCKET, _LARGEST_BUCKET = 5_000_000, 50_000_000
+USUAL_BUCKET, LARGEST_BUCKET = 5_000_000, 50_000_000
 
 
 class DeepSpeedOptions(StrategyOptions):
@@ -150,7 +150,7 @@ class EngineConfig(JsonOutline):
 
     def for_engine(self, elements: int, workers: int, clip: float) -> dict[str, Any]:
         """The config for `deepspeed.initialize`, for a model of so many `elements`."""
-        bucket = min(elements + 1024, max(_USUAL_BUCKET, elements // 100), _LARGEST_BUCKET)
+        bucket = min(elements + 1024, max(USUAL_BUCKET, elements // 100), LARGEST_BUCKET)
         zero = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket + bucket % 2}
         if self.stage == 3 and elements > bucket:
             # Its defaults keep up to a billion elements gathered, which saves most models nothing.

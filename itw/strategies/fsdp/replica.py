@@ -88,7 +88,7 @@ class FSDPReplica(HookedReplica):
                 _compat.set_dtypes(unit, halved, self.reduce_dtype)
             self._gather_once()
             for block, following in pairwise(reversed(blocks)):
-                block.register_forward_pre_hook(_hook(_prefetch, following))
+                block.register_forward_pre_hook(_hook(prefetch, following))
             for owner in self.module.modules():
                 if owner._parameters or owner in blocks:
                     pin_parameters(owner)
@@ -309,7 +309,7 @@ def _hook(method: Callable[..., None], *args: Any) -> Callable[..., None]:
     return torch.compiler.disable(hook)
 
 
-def _prefetch(block: nn.Module) -> None:
+def prefetch(block: nn.Module, *_: Any) -> None:
     """Gather the next block while this one computes. FSDP does so itself in the backward pass."""
     if backward_pass_id() == -1:
         _compat.start_gather(block)

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from itw.data.batches import tensors_in
-from itw.strategies._compat import backward_pass_id
 from itw.strategies.dispatch import local_part
 from itw.strategies.fsdp import _compat
 from itw.strategies.fsdp import layout as fsdp_layout
-from itw.strategies.fsdp.replica import FSDPReplica
+from itw.strategies.fsdp.replica import FSDPReplica, prefetch
 from itw.strategies.fsdp.strategy import FSDPOptions
 from itw.strategies.modules import Holder
 from itw.strategies.offloaded_init import build_offloaded
@@ -123,7 +122,7 @@ class _Sharded(_Planned):
         for unit in self._units:
             _compat.set_dtypes(unit, halved, self.reduce_dtype)
         for block, following in pairwise(reversed(blocks)):
-            block.register_forward_pre_hook(partial(_prefetch, following))
+            block.register_forward_pre_hook(partial(prefetch, following))
         # Plain tensors, whose operators are far quicker to trace.
         self._stepped = {
             shard: local_part(shard).detach().requires_grad_(shard.requires_grad)
@@ -207,8 +206,3 @@ def _point_at(optimizer: Optimizer, parts: dict[Tensor, Tensor]) -> None:
             for key, value in optimizer.state.pop(whole, {}).items():
                 is_cut = follows_parameter(key, value, whole.shape)
                 optimizer.state[part][key] = torch.zeros_like(part) if is_cut else value
-
-
-def _prefetch(block: nn.Module, *_: Any) -> None:
-    if backward_pass_id() == -1:
-        _compat.start_gather(block)

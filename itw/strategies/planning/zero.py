@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from itw.strategies import holdings
 from itw.strategies.core import StrategyCore
+from itw.strategies.deepspeed.config import LARGEST_BUCKET, USUAL_BUCKET
 from itw.strategies.planning.trace import Cluster, Traffic, ring
 from itw.strategies.precision import HALF_TYPES, worth_halving
-
-_USUAL_BUCKET, _LARGEST_BUCKET = 5_000_000, 50_000_000
 
 
 class Model(NamedTuple):
@@ -53,4 +52,4 @@ def traffic(stage: int, model: Model, cluster: Cluster, turns: int, traced: Traf
 
 def _bucket(trained: float) -> float:
     elements = trained / 4
-    return 4 * min(elements, max(_USUAL_BUCKET, elements / 100), _LARGEST_BUCKET)
+    return 4 * min(elements, max(USUAL_BUCKET, elements / 100), LARGEST_BUCKET)
