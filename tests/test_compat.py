@@ -52,6 +52,18 @@ def test_operations_on_lists():
     assert _compat.is_view(copies[0][:1]) and not _compat.is_view(copies[0])
 
 
+@pytest.mark.filterwarnings("error")
+def test_what_surrounds_an_optimizers_step():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2))])
+    scheduler, others = torch.optim.lr_scheduler.StepLR(optimizer, 1), _compat.step_hooks(optimizer)
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    assert set(_compat.step_hooks(optimizer)) == {print, repr, *others}
+    _compat.note_step(optimizer)
+    scheduler.step()
+    assert not _compat.is_profiling()
+
+
 def test_what_torchs_clipping_measures_can_be_seen():
     weight, seen = nn.Parameter(torch.ones(2)), []
     weight.grad = torch.ones(2)

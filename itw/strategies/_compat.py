@@ -5,6 +5,7 @@ tests/test_compat.py fails when one of them moves.
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -148,6 +149,25 @@ def with_step_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., A
         return step
     hooked = optimizer.profile_hook_step(lambda _, *args, **kwargs: step(*args, **kwargs))
     return functools.partial(hooked, optimizer)
+
+
+def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
+    """All that its `step` runs before and after, with those registered for every optimizer."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return [
+        *module._global_optimizer_pre_hooks.values(),
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *module._global_optimizer_post_hooks.values(),
+    ]
+
+
+def note_step(optimizer: Any) -> None:
+    """Do what a scheduler's wrapper around `step` does, or the scheduler warns of no step."""
+    optimizer._opt_called = True
+
+
+is_profiling = torch.autograd._profiler_enabled
 
 
 def has_state_dict_hooks(optimizer: Any) -> bool:

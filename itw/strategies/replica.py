@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from itw.data.batches import tensors_in
 from itw.errors import StrategyError, UnsupportedError
+from itw.strategies.bare_step import step_bare
 from itw.strategies.checks import ignores_loss
 from itw.strategies.closures import with_global_loss
 from itw.strategies.complex_weights import resolve_conjugates
@@ -172,7 +173,7 @@ class Replica:
 
     def _step(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.step()
+            step_bare(optimizer, idle_hooks=(Replica._before_step, Replica._share_loss))
 
     def take_gradients(self, take: Callable[[int, Shard], None]) -> None:
         """Show `take` each parameter's number and gradient, then drop those without a step."""
