@@ -68,6 +68,7 @@ bench: setup
 	"$(BIN)/python" benchmarks/bitwise_cost.py
 	"$(BIN)/python" benchmarks/start_up.py
 	"$(BIN)/python" benchmarks/layouts.py
+	"$(BIN)/python" benchmarks/many_workers.py
 	"$(BIN)/python" benchmarks/liveness.py
 	"$(BIN)/python" benchmarks/growth_by_size.py
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ _ENDLESS_DRAWS = 50_000_000
 
 class _Planned(NamedTuple):
     order: Any
-    spans: list[range]
+    spans: Sequence[range]
     base: int
     """Samples in this epoch's earlier passes over the data."""
 

@@ -78,15 +78,33 @@ def count_updates(samples: int, sizes: Sizes) -> int:
     return samples // sizes.update if sizes.drop_last else -(-samples // sizes.update)
 
 
-def even_updates(samples: int, sizes: Sizes, start: int = 0) -> Iterator[list[range]]:
+@dataclass(frozen=True)
+class _EvenSpans(Sequence[range]):
+    """Made as they are read, so that a worker spends nothing on those of the others."""
+
+    starts: range
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return list(self)[number]
+        start = self.starts[number]
+        return range(start, min(start + self.starts.step, self.starts.stop))
+
+
+def even_updates(samples: int, sizes: Sizes, start: int = 0) -> Iterator[Sequence[range]]:
     """Each update from `start` on, as the spans of its consecutive micro-batches."""
     for first in range(start, samples, sizes.update):
         end = min(first + sizes.update, samples)
         if end - first == sizes.update or not sizes.drop_last:
-            yield [range(at, min(at + sizes.batch, end)) for at in range(first, end, sizes.batch)]
+            yield _EvenSpans(range(first, end, sizes.batch))
 
 
-def given_updates(lengths: Iterable[int], sizes: Sizes, start: int = 0) -> Iterator[list[range]]:
+def given_updates(
+    lengths: Iterable[int], sizes: Sizes, start: int = 0
+) -> Iterator[Sequence[range]]:
     """The same, when a batch sampler has chosen the length of each micro-batch."""
     update: list[range] = []
     at = 0

@@ -31,7 +31,7 @@ def test_dealing_gives_each_micro_batch_once_and_each_worker_equally_many(count,
         hands = [plan.deal(update, rank, workers) for rank in range(workers)]
         assert {len(hand) for hand in hands} == {-(-len(update) // workers)}
         in_turn = [card for turn in zip(*hands, strict=True) for card in turn]
-        assert [span for span, filler in in_turn if not filler] == update
+        assert [span for span, filler in in_turn if not filler] == list(update)
         assert not any(filler for _, filler in hands[0])
 
 

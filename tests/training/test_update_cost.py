@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ import itw
 from itw.cluster.butterfly import rounds
 from tests.support import problems as p
 from tests.support.pool import on
+from tests.support.processes import ROOT, run
 
 
 def collectives_by_update(strategy, model, data, kind=itw.TorchTrainer, **config):
@@ -99,6 +101,15 @@ def test_no_line_of_itw_runs_once_for_each_parameter(job, clip):
 
     for few, many in job.run(lambda s: [lines_in_an_update(s, n) for n in (2, 250)]):
         assert few and many == few
+
+
+def test_worker_0_runs_as_many_lines_in_an_update_among_1024_as_among_8(tmp_path):
+    script = ROOT / "benchmarks/many_workers.py"
+    output = run(
+        sys.executable, script, "--workers", "8", "1024", "--updates=5", cwd=tmp_path
+    ).output
+    lines = dict(re.findall(r"^\| ([\d,]+) \| ([\d,]+) \|", output, re.MULTILINE))
+    assert lines["1,024"] == lines["8"] != "0"
 
 
 @on(["ddp"], (3,))
