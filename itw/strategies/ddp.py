@@ -79,8 +79,8 @@ class DDPReplica(Replica):
     engine: Any = None
     _is_prepared = _is_plain = False
     _last_pass: int | None = None
-    _buckets: tuple[int, list[Tensor]] = 0, []
-    """Where the first gradient lay when they were found, and DDP's buffers."""
+    _buckets: list[Tensor] | None = None
+    _has_packed = False
 
     def _wrap(self) -> None:
         super()._wrap()
@@ -130,8 +130,10 @@ class DDPReplica(Replica):
         if self._is_plain and isinstance(self.engine, DistributedDataParallel):
             if not self._is_prepared:
                 return result
+            # First, since the rider then lets go of a bucket that DDP may be about to replace.
+            result = self.rider.attach(result) if self.rider else result
             _compat.ddp_prepare_backward(self.engine)  # All that its forward pass would do here.
-            return self.rider.attach(result) if self.rider else result
+            return result
         tensors = self.engine(lambda: tensors_in(result))
         for tensor in tensors if self.runtime.arms_in_forward else ():
             if tensor.requires_grad:
@@ -176,9 +178,12 @@ class DDPReplica(Replica):
         first = self.parameters[self.trained[0]].grad
         if first is None or not self.options.gradient_as_bucket_view:
             return []
-        if self._buckets[0] != first.data_ptr():  # DDP makes them anew after the first pass.
-            self._buckets = first.data_ptr(), _whole_buffers(self.gradients(), SLOTS)
-        return self._buckets[1]
+        if self._buckets is not None:
+            return self._buckets
+        buckets = _whole_buffers(self.gradients(), SLOTS)
+        # DDP makes them anew after the first pass. Keeping those would double their memory.
+        self._buckets, self._has_packed = buckets if self._has_packed else None, True
+        return buckets
 
     def bears_frozen(self) -> bool:
         return bool(self.options.find_unused_parameters)
@@ -188,7 +193,7 @@ class DDPReplica(Replica):
 
     def _stop_engine(self) -> None:
         _compat.ddp_remove_hooks(self.engine)
-        self.engine, self._buckets = None, (0, [])
+        self.engine = self._buckets = None
 
 
 def _whole_buffers(views: list[Tensor], spare: int) -> list[Tensor]:

@@ -4,14 +4,18 @@ import collections
 import math
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import TensorDataset
 
 import itw
 from itw.cluster.butterfly import rounds
+from itw.strategies import _compat
 from tests.support import problems as p
 from tests.support.pool import on
 from tests.support.processes import ROOT, run
@@ -76,6 +80,29 @@ def test_a_buffer_that_a_late_backward_pass_writes_to_still_reaches_all(job):
 
     seen = []
     assert job.run(work) == [7, 7]
+
+
+@on(["ddp", "accelerate"])
+def test_the_first_updates_buckets_are_freed_before_the_second_gets_its_own(job):
+    def work(strategy):
+        first, alive, prepare = [], [], _compat.ddp_prepare_backward
+
+        def note(optimizer, *_):
+            first.append(StorageWeakRef(next(model.parameters()).grad.untyped_storage()))
+
+        def prepare_and_look(ddp):
+            prepare(ddp)
+            alive.extend(not storage.expired() for storage in first[:1])
+
+        with (
+            register_optimizer_step_pre_hook(note),
+            mock.patch.object(_compat, "ddp_prepare_backward", prepare_and_look),
+        ):
+            p.fit(p.trainer(strategy, model := p.network()), p.data(36))
+        return alive
+
+    for alive in job.run(work):
+        assert alive and not any(alive)
 
 
 @on(["ddp"])
