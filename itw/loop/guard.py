@@ -123,7 +123,8 @@ class Guard:
 
     def _totals(self, phase: Phase, local: list[Tensor]) -> list[float]:
         """The weighted loss, the squared norm, and the weight of the losses that were shown."""
-        has_news, is_left_out, weight, seen, loss = phase.rider.take() if phase.rider else [1] * 5
+        carried = phase.rider.take() if phase.rider else None
+        has_news, is_left_out, weight, seen, loss = carried or [1] * 5
         if not is_left_out:
             # The rider's sums count even then, so that no bit depends on when a request comes.
             if has_news:

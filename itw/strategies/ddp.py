@@ -20,7 +20,7 @@ from itw.strategies.base import StrategyOptions, TorchDistributedStrategy
 from itw.strategies.compiled_graphs import cut_at_buckets
 from itw.strategies.modules import Holder
 from itw.strategies.replica import Replica, unused_parameters_error
-from itw.strategies.rider import SLOTS, Rider
+from itw.strategies.rider import SLOTS
 from itw.strategies.sparse import posing_as_dense, sparse_layers
 
 
@@ -102,16 +102,9 @@ class DDPReplica(Replica):
         for parameter in map(self.originals.__getitem__, self.trained):
             if parameter not in left_to_ddp:
                 self.sparse.watch(parameter, parameter)
-        holder, first = Holder(self.module), self.originals[self.trained[0]]
-        # The user's own step might change a gradient or the loss after the backward pass.
-        is_plain = not (
-            self.runtime.arms_in_forward or self.options.find_unused_parameters or layers
-        )
-        self._is_plain = is_plain
-        # Reading a GPU's numbers back would make the host wait for it.
-        is_exact = first.dtype in (torch.float32, torch.float64) and not self.reduce_dtype
-        if is_plain and is_exact and first.is_cpu and self.runtime.has_one_model:
-            self.rider = holder.rider = Rider(first, self.strategy.global_world_size())
+        holder, self._is_plain = Holder(self.module), self._has_plain_passes()
+        if rider := self._new_rider():
+            self.rider = holder.rider = rider
         with posing_as_dense([] if sends_rows else layers):
             return self._make_engine(holder)
 
@@ -130,10 +123,8 @@ class DDPReplica(Replica):
         if self._is_plain and isinstance(self.engine, DistributedDataParallel):
             if not self._is_prepared:
                 return result
-            # First, since the rider then lets go of a bucket that DDP may be about to replace.
-            result = self.rider.attach(result) if self.rider else result
             _compat.ddp_prepare_backward(self.engine)  # All that its forward pass would do here.
-            return result
+            return self.rider.attach(result) if self.rider else result
         tensors = self.engine(lambda: tensors_in(result))
         for tensor in tensors if self.runtime.arms_in_forward else ():
             if tensor.requires_grad:

@@ -26,7 +26,7 @@ from itw.strategies.pretrained import generate_in_step
 from itw.strategies.rider import Rider
 from itw.strategies.scripted import allow_hooks
 from itw.strategies.shards import Shard, cut, join_shards, shard_of, stepped_by
-from itw.strategies.sparse import SparseGradients
+from itw.strategies.sparse import SparseGradients, sparse_layers
 from itw.strategies.whole_weights import guard_state_dict
 
 
@@ -109,6 +109,21 @@ class Replica:
         for optimizer in self.optimizers:
             if optimizer.state and not self.is_rebuilt:
                 optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the device.
+
+    def _has_plain_passes(self) -> bool:
+        """Whether the trainer runs each backward pass, and it gives dense gradients to all."""
+        # The user's own step might change a gradient or the loss after the backward pass.
+        is_users = self.runtime.arms_in_forward
+        return not (is_users or self.options.find_unused_parameters or sparse_layers(self.module))
+
+    def _new_rider(self) -> Rider | None:
+        """One of the first trained parameter's type, if its numbers would arrive unharmed."""
+        first = self.originals[self.trained[0]]
+        is_exact = first.dtype in (torch.float32, torch.float64) and not self.reduce_dtype
+        # Reading a GPU's numbers back would make the host wait for it.
+        if is_exact and first.is_cpu and self.runtime.has_one_model and self._has_plain_passes():
+            return Rider(first, self.strategy.global_world_size())
+        return None
 
     def holds(self, module: nn.Module) -> bool:
         """Whether some of `module`'s parameters are this replica's."""

@@ -16,8 +16,8 @@ class Rider(nn.Module):
         self._workers = workers
         # Of the gradients' type, or it would get a bucket and a collective of its own.
         self.slots = nn.Parameter(like.new_zeros(SLOTS))
-        self._values = like.new_zeros(SLOTS)
-        self._numbers = self._values.numpy()
+        self.values = like.new_zeros(SLOTS)
+        self._numbers = self.values.numpy()
 
     def load(self, numbers: Sequence[float]) -> None:
         """For the next backward pass that is averaged. Others carry zeros."""
@@ -26,12 +26,13 @@ class Rider(nn.Module):
     def attach(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward pass also gives this parameter its gradient."""
         self.slots.grad = None
-        return torch.add(loss, self.slots.dot(self._values))
+        return torch.add(loss, self.slots.dot(self.values))
 
-    def take(self) -> list[float]:
-        """The sums, to rounding. Zeros take their place, so that they do not count in a norm."""
-        assert self.slots.grad is not None
-        means = self.slots.grad.numpy()
+    def take(self) -> list[float] | None:
+        """The sums, to rounding, if any came. Zeros take their place, and so stay out of a norm."""
+        if self.slots.grad is None:
+            return None
+        means, self.slots.grad = self.slots.grad.numpy(), None
         sums = [mean * self._workers for mean in means.tolist()]
         means[:] = self._numbers[:] = 0
         return sums

@@ -33,7 +33,7 @@ def collectives_by_update(strategy, model, data, kind=itw.TorchTrainer, **config
     return weights, history, [begun[step + 1] - begun[step] for step in range(3, len(begun) - 1)]
 
 
-@on(["ddp", "accelerate"], (2, 3))
+@on(["ddp", "accelerate", "horovod"], (2, 3))
 def test_the_gradients_carry_unequal_weights_the_loss_and_the_norm(job):
     inputs, targets = p.data(47)[:]
     data = TensorDataset(inputs, targets.masked_fill(inputs[:, 0] > 0.5, -100))
@@ -49,7 +49,7 @@ def test_the_gradients_carry_unequal_weights_the_loss_and_the_norm(job):
         assert history.train_loss.item() == pytest.approx(mean)
 
 
-@on(["ddp"], (3,))
+@on(["ddp", "horovod"], (3,))
 def test_only_an_update_with_a_request_sends_more(job):
     class Stopping(itw.TorchTrainer):
         def compute_loss(self, batch):
@@ -63,7 +63,7 @@ def test_only_an_update_with_a_request_sends_more(job):
         assert sent == [1, 1] and history.step.item() == 6
 
 
-@on(["ddp"])
+@on(["ddp", "horovod"])
 def test_a_buffer_that_a_late_backward_pass_writes_to_still_reaches_all(job):
     class Late(itw.TorchTrainer):
         def compute_loss(self, batch):

@@ -16,6 +16,7 @@ from itw.errors import UnsupportedError
 from itw.strategies.compiled_graphs import cut_at_buckets
 from itw.strategies.complex_weights import as_real
 from itw.strategies.hooked_replica import HookedReplica
+from itw.strategies.rider import SLOTS, Rider
 
 _SPIN_SECONDS, _POLL_SECONDS = 0.05, 1e-3
 _bucket_numbers = itertools.count()
@@ -24,16 +25,17 @@ _bucket_numbers = itertools.count()
 class _Bucket:
     """Consecutive gradients in one contiguous buffer, of a type that Horovod accepts."""
 
-    def __init__(self, members: dict[int, Tensor]) -> None:
+    def __init__(self, members: dict[int, Tensor], rider: Rider | None) -> None:
         self.members, self.name = members, f"bucket{next(_bucket_numbers)}"
         first = next(iter(members.values()))
         sizes = [parameter.numel() for parameter in members.values()]
         dtype = torch.promote_types(first.dtype, torch.float)
-        elements = first.new_zeros(sum(sizes), dtype=dtype)
-        self.buffer = as_real(elements).view(-1)
+        elements = first.new_zeros(sum(sizes) + SLOTS * bool(rider), dtype=dtype)
+        self.buffer, self._rider = as_real(elements).view(-1), rider
+        parts = elements[: sum(sizes)].split(sizes)
         self.views = [
             part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for part, parameter in zip(elements.split(sizes), members.values(), strict=True)
+            for part, parameter in zip(parts, members.values(), strict=True)
         ]
         self.missing = len(members)
         self.handle: int | None = None
@@ -44,10 +46,14 @@ class _Bucket:
                 view.zero_()
             else:
                 view.copy_(parameter.grad)
+        if self._rider:
+            self.buffer[-SLOTS:] = self._rider.values
 
     def deliver(self, used: set[int]) -> None:
         for view, (at, parameter) in zip(self.views, self.members.items(), strict=True):
             parameter.grad = view.to(parameter.dtype) if at in used else None
+        if self._rider:
+            self._rider.slots.grad = self.buffer[-SLOTS:]
 
 
 class HorovodReplica(HookedReplica):
@@ -74,7 +80,11 @@ class HorovodReplica(HookedReplica):
             groups[-1][at] = parameter
             held += parameter.nbytes
             self.watch(at, parameter)
-        self._buckets = [_Bucket(members) for members in groups]
+        if groups and not (self.options.use_adasum or self.options.fp16_allreduce):
+            self.rider = self._new_rider()
+        self._buckets = [
+            _Bucket(members, self.rider if members is groups[-1] else None) for members in groups
+        ]
         self._bucket_of = {at: bucket for bucket in self._buckets for at in bucket.members}
         cut_at_buckets(self, self.options.bucket_cap_mb * 2**20)
 
