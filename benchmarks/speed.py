@@ -29,7 +29,7 @@ ONLY_FOR = {
         for pair in BASELINES.items()
         for name in pair
     },
-    "accelerate": list(WORKLOADS),
+    **dict.fromkeys(("itw", "accelerate"), list(WORKLOADS)),
     "itw, fsdp, ema": ["transformer"],
     "expert": ["mlp", "cnn", "transformer", *FOR_GPUS],
 }
