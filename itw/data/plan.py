@@ -102,9 +102,7 @@ def even_updates(samples: int, sizes: Sizes, start: int = 0) -> Iterator[Sequenc
             yield _EvenSpans(range(first, end, sizes.batch))
 
 
-def given_updates(
-    lengths: Iterable[int], sizes: Sizes, start: int = 0
-) -> Iterator[Sequence[range]]:
+def given_updates(lengths: Iterable[int], sizes: Sizes, start: int = 0) -> Iterator[list[range]]:
     """The same, when a batch sampler has chosen the length of each micro-batch."""
     update: list[range] = []
     at = 0

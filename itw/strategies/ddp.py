@@ -173,7 +173,9 @@ class DDPReplica(Replica):
             return self._buckets
         buckets = _whole_buffers(self.gradients(), SLOTS)
         # DDP makes them anew after the first pass. Keeping those would double their memory.
-        self._buckets, self._has_packed = buckets if self._has_packed else None, True
+        if self._has_packed:
+            self._buckets = buckets
+        self._has_packed = True
         return buckets
 
     def bears_frozen(self) -> bool:

@@ -9,7 +9,10 @@ SLOTS = 5
 
 
 class Rider(nn.Module):
-    """A parameter that the engine takes for part of the model. Its gradient is the numbers."""
+    """The numbers leave as `values`, and their means come back as the gradient of `slots`.
+
+    DDP takes `slots` for a parameter of the model. Horovod's last bucket has room for them.
+    """
 
     def __init__(self, like: Tensor, workers: int) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """Leaving torch's wrappers out of an optimizer's step changes nothing that a user can see."""
 
-import contextlib
 import functools
 import sys
 from unittest import mock
@@ -75,8 +74,7 @@ def test_whatever_a_user_adds_to_the_step_runs(watcher):
     optimizer, weight = optimizer_with_gradient()
     step_bare(optimizer, ())
     before, seen = weight.detach().clone(), []
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(WATCHERS[watcher](optimizer, lambda *_: seen.append(1)))
+    with WATCHERS[watcher](optimizer, lambda *_: seen.append(1)):
         step_bare(optimizer, ())
     assert seen == [1] and not torch.equal(weight, before)
 

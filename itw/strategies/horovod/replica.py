@@ -63,7 +63,8 @@ class HorovodReplica(HookedReplica):
 
     def _wrap(self) -> None:
         self._in_bf16 = self.reduce_dtype is torch.bfloat16
-        if self._in_bf16 and (self.options.use_adasum or self.options.fp16_allreduce):
+        alters_mean = self.options.use_adasum or self.options.fp16_allreduce
+        if self._in_bf16 and alters_mean:
             raise UnsupportedError(
                 "reduce_precision: bf16 cannot go with use_adasum or fp16_allreduce. Use fp16."
             )
@@ -80,7 +81,7 @@ class HorovodReplica(HookedReplica):
             groups[-1][at] = parameter
             held += parameter.nbytes
             self.watch(at, parameter)
-        if groups and not (self.options.use_adasum or self.options.fp16_allreduce):
+        if groups and not alters_mean:
             self.rider = self._new_rider()
         self._buckets = [
             _Bucket(members, self.rider if members is groups[-1] else None) for members in groups
